@@ -1,0 +1,31 @@
+"""How jaxlayout tells users about their mistakes."""
+
+import difflib
+import logging
+from collections.abc import Iterable
+
+log = logging.getLogger("jaxlayout")
+"""Warnings and notes for the user. The command line prints them on stderr."""
+
+
+class UserError(Exception):
+    """A mistake in the config or the input. The message names the cause and the fix."""
+
+
+def nearest(name: str, known: Iterable[str], count: int = 1) -> list[str]:
+    return difflib.get_close_matches(name, list(known), n=count, cutoff=0)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest right name, and lists the choices if they are few."""
+    choices = list(known)
+    close = difflib.get_close_matches(name, choices, n=1, cutoff=0.5)
+    parts = [f"Did you mean '{close[0]}'?"] if close else []
+    if choices and len(choices) <= 16:
+        parts.append(f"Choose from: {', '.join(choices)}.")
+    return " ".join(parts)
+
+
+def printable(text: str) -> str:
+    """Text with control characters spelt out, so that a name from a file cannot steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
