@@ -1,0 +1,82 @@
+defaults:
+  - _self_
+  - mesh: data
+  - layout: fsdp
+  - prng: threefry
+  - model: null
+  - loss: null
+  - data: null
+  - optimizer: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+run_dir: null              # the run's folder; null makes a new one under outputs/; one with checkpoints resumes
+
+mesh:
+  axes: {}                 # name to size, outermost first; one may be -1, for the devices left
+  dcn: {}                  # name to the factor of that axis that crosses slices or hosts
+  simulate: null           # this many virtual CPU devices
+
+layout:
+  batch: [data, fsdp, expert]  # the axes that split the batch
+  logical: {}              # the names in a model's own annotations, to mesh axes
+  params: {}               # rules on parameters and the model's other variables
+  optimizer: {}            # rules on optimizer state, by its parameter's path
+  inputs: {}               # rules on a batch's fields
+  activations: {}          # rules on modules' outputs
+  remat: {}                # modules to compute again in the backward pass
+
+prng:
+  seed: 0                  # of every stream that has none of its own
+  impl: threefry2x32       # a JAX implementation, or the import path of your own
+  partitionable: true      # false gives threefry's original bits, made whole on every device
+  streams:                 # name to its own implementation and seed
+    params: {impl: null, seed: null}
+    dropout: {impl: null, seed: null}
+    data: {impl: null, seed: null}
+
+train:
+  steps: 1000              # the step to stop at
+  batch_size: 32           # examples a step, over all devices and micro-batches
+  accumulate: 1            # micro-batches a step
+  clip_norm: null          # clip the gradient to this global norm
+  freeze: []               # patterns of parameters that are not trained
+  compute_dtype: null      # cast floating parameters and inputs to this for the loss, such as bfloat16
+  matmul_precision: null   # JAX's default matmul precision, such as highest
+  log_every: 10            # steps between lines of metrics
+  eval_every: null         # steps between evaluations; the last step is always evaluated
+  eval_batches: null       # batches an evaluation; null takes every example once
+  per_example:
+    enabled: false         # map the loss over single examples, each with its own keys
+    clip_norm: null        # clip each example's gradient to this norm
+  ensemble:
+    size: null             # train this many models in one program
+    axis: data             # the mesh axis that holds the members
+    optimizer: {}          # settings of the optimizer node that differ, as a list with one number a member
+
+checkpoint:
+  every: 1000              # steps between saves; the last step is always saved
+  keep: 3                  # how many to keep; null keeps all
+
+init:
+  checkpoint: null         # start from the whole state of this checkpoint
+  weights: null            # start from the parameters of this checkpoint
+  rename: {}               # with weights: a stored path, or its beginning, to the model's
+  fresh: []                # with weights: patterns of parameters to initialise instead
+  ignore: []               # with weights: patterns of stored parameters that the model lacks
+
+distributed:
+  coordinator: null        # host:port of process 0
+  processes: null          # how many processes take part
+  process_id: null         # this one's number, from 0
+  timeout: 30              # seconds of silence after which a peer counts as dead
+  cluster: null            # let JAX find the above: slurm, mpi4py, ompi, k8s, gcetpu or gketpu
+
+hydra:
+  output_subdir: null
+  job: {name: jaxlayout, chdir: false}
+  run: {dir: .}
+  sweep: {dir: "outputs/${now:%Y-%m-%d_%H-%M-%S}_sweep"}
+  help:
+    header: |
+      Trains a model: jaxlayout train +recipe=NAME_OR_FILE [key=value ...]

@@ -1,0 +1,2 @@
+# Every device holds every array whole.
+params: {}

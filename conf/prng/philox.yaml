@@ -1,0 +1,2 @@
+# Faster than threefry on CPU, with the same guarantees.
+impl: philox4x32

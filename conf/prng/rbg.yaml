@@ -1,0 +1,2 @@
+# The compiler's own generator: fast on TPU, but its bits may vary with the mesh.
+impl: rbg

@@ -1,0 +1,2 @@
+# JAX's default generator.
+impl: threefry2x32

@@ -1,0 +1,189 @@
+"""The base config, its groups, a recipe and overrides, composed by Hydra."""
+
+import re
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from jaxlayout.config.parse import parse, plain
+from jaxlayout.config.recipes import GROUPS, MAX_DEPTH, options, read_recipe, shipped
+from jaxlayout.config.schema import FORMAT, Config, LayoutConfig, Rule
+from jaxlayout.config.validate import validate
+from jaxlayout.errors import UserError, suggestion
+
+_KEPT_BY_GROUP = {"layout": "logical", "mesh": "simulate"}
+_RECIPE = re.compile(r"\+{0,2}recipe=(.*)", re.DOTALL)
+
+
+def load_config(recipe: str | Path | None = None, overrides: Sequence[str] = ()) -> Config:
+    """Compose and validate a config, as the command line does from `+recipe=RECIPE OVERRIDES`."""
+    return _validated(compose([*([f"+recipe={recipe}"] if recipe else []), *overrides]))
+
+
+def load_layout(overrides: Sequence[str], stored_rules: LayoutConfig | None = None) -> Config:
+    """A config for its mesh and layout: `overrides` on top of the rules that a checkpoint stores."""
+    composed = compose(overrides, None if stored_rules is None else {"layout": plain(stored_rules)})
+    return _validated(composed, only=("mesh", "layout"))
+
+
+def to_yaml(config: Config) -> str:
+    """A recipe that repeats this run exactly."""
+    node = {"format": FORMAT} | plain(config)
+    del node["run_dir"], node["distributed"]
+    return OmegaConf.to_yaml(_escaped(node))
+
+
+def compose(overrides: Sequence[str], stored: dict[str, Any] | None = None) -> DictConfig:
+    """The composed config, not yet validated."""
+    names, rest = split_recipe(overrides)
+    if len(names) > 1:
+        raise UserError(f"+recipe= is given {len(names)} times. Give one; it may list others in `defaults`.")
+    prepared, recipe = stage(names[0] if names else None, rest, stored)
+    # The caller may be a Hydra application itself.
+    outer = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with hydra.initialize_config_dir(str(shipped("conf")), version_base="1.3"):
+            try:
+                composed = hydra.compose("config", prepared)
+            except (HydraException, OmegaConfBaseException) as error:
+                raise UserError(_explain(error, prepared)) from None
+    finally:
+        GlobalHydra.instance().hydra = outer
+    _settle_axes(composed, recipe, _parsed(rest))
+    return composed
+
+
+def split_recipe(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The recipes named, and the other overrides. A path need not follow Hydra's grammar."""
+    names = [found[1].strip("'\"") for line in overrides if (found := _RECIPE.fullmatch(line))]
+    return names, [line for line in overrides if not _RECIPE.fullmatch(line)]
+
+
+def stage(
+    name: str | None, overrides: Sequence[str], stored: dict[str, Any] | None = None
+) -> tuple[list[str], dict[str, Any]]:
+    """Put a recipe where Hydra finds it. Returns the overrides to give Hydra, and the recipe's keys."""
+    recipe, choices = read_recipe(name) if name else (dict(stored or {}), {})
+    complete = "format" in recipe or (stored is not None and not name)
+    if recipe.pop("format", FORMAT) != FORMAT:
+        raise UserError(f"{name} has a `format` other than {FORMAT}. Upgrade jaxlayout to read it.")
+    lines = []
+    for override in _parsed(overrides):
+        group, line = override.key_or_group, str(override.input_line)
+        if group in GROUPS and not override.is_delete() and not _is_mapping(override):
+            values = override.sweep_string_iterator() if override.is_sweep_override() else [override.value()]
+            for option in values:
+                _check_option(group, str(option))
+            line = line.lstrip("+")
+            choices.pop(group, None)
+            node, kept = recipe.pop(group, None), _KEPT_BY_GROUP.get(group)
+            if isinstance(node, dict) and kept in node:
+                recipe[group] = {kept: node[kept]}
+        elif re.fullmatch(r"layout\.\w+\.[^.]+\.\w+", group) and not override.is_delete():
+            # A rule lists only the keys it uses, and editing it may bring in another.
+            line = line if group.rpartition(".")[2] not in Rule.__annotations__ else f"++{line.lstrip('+')}"
+        lines.append(line)
+    for group, option in choices.items():
+        _check_option(group, option)
+    chosen = {line.partition("=")[0] for line in lines} | set(choices)
+    dropped = [f"~{group}" for group in ("mesh", "layout") if complete and group in recipe.keys() - chosen]
+    for group in GROUPS[:3]:
+        if recipe.get(group, {}) is None:
+            del recipe[group]  # A heading with every line under it commented out.
+    ConfigStore.instance().store(group="recipe", name="given", node=recipe, package="_global_")
+    return [*dropped, *(f"{g}={o}" for g, o in choices.items()), "+recipe=given", *lines], recipe
+
+
+def _is_mapping(override: Override) -> bool:
+    return not override.is_sweep_override() and isinstance(override.value(), dict)
+
+
+def _check_option(group: str, option: str) -> None:
+    if option not in options(group):
+        raise UserError(f"The group '{group}' has no option '{option}'. {suggestion(option, options(group))}")
+
+
+def _parsed(overrides: Sequence[str]) -> list[Override]:
+    parsed = []
+    for line in overrides:
+        if max(accumulate((c in "[{(") - (c in "]})") for c in line), default=0) > MAX_DEPTH:
+            raise UserError(f"An override nests past {MAX_DEPTH} levels, the limit for a config.")
+        try:
+            parsed.append(OverridesParser.create().parse_override(line))
+        except HydraException as error:
+            fix = "Write key=value; quote text that has spaces, = or letters outside ASCII: \"key='a b'\"."
+            if "(" in line:
+                fix += " Group axes in square brackets: [[data,fsdp]]."
+            raise UserError(f"Cannot read the override {line}: {str(error).splitlines()[0]}. {fix}") from None
+    return parsed
+
+
+def _explain(error: Exception, overrides: Sequence[str]) -> str:
+    unknown = re.match(r"Could not override '([^']*)'\.\s+To append", str(error))
+    if not unknown:
+        cause = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
+        return str(error).split("\n\n")[0].strip() + cause
+    key = unknown[1]
+    before = next(i for i, line in enumerate(overrides) if line.partition("=")[0] == key)
+    groups = [line for line in overrides[before:] if line.partition("=")[0] in GROUPS]
+    node: Any = OmegaConf.to_container(hydra.compose("config", [*overrides[:before], *groups]))
+    found: list[str] = []
+    for part in key.split("."):
+        if not isinstance(node, dict) or part not in node:
+            break
+        node = node[part]
+        found.append(part)
+    if not found and part in GROUPS:
+        return f"Cannot set {key}: the config has no {part}. Give +recipe=NAME, or {part}=NAME."
+    known = [".".join([*found, str(name)]) for name in node] if isinstance(node, dict) else []
+    hint = suggestion(".".join([*found, part]), known)
+    return f"Unknown key '{key}'. {hint} To add a new key, type +{overrides[before]}."
+
+
+def _settle_axes(composed: DictConfig, recipe: dict[str, Any], overrides: list[Override]) -> None:
+    """Give the axes the order in which the recipe lists them, and let the base's -1 give way."""
+    mesh = composed.get("mesh")
+    if not isinstance(mesh, DictConfig) or not isinstance(mesh.get("axes"), DictConfig):
+        return
+    axes = cast(dict, OmegaConf.to_container(mesh.axes))
+    listed = [name for name in recipe.get("mesh", {}).get("axes") or {} if name in axes]
+    in_order = iter(listed)
+    axes = {name: axes[name] for name in (next(in_order) if old in listed else old for old in axes)}
+    data_given = "data" in listed or any(
+        o.key_or_group == "mesh.axes.data" or (o.key_or_group == "mesh.axes" and "data" in (o.value() or ()))  # type: ignore[operator]
+        for o in overrides
+    )
+    if not data_given and axes.get("data") == -1 and list(axes.values()).count(-1) > 1:
+        axes["data"] = 1
+    mesh.axes = axes
+
+
+def _validated(composed: DictConfig, only: Sequence[str] | None = None) -> Config:
+    if only:
+        composed = OmegaConf.masked_copy(composed, list(only))
+    try:
+        node = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise UserError(f"{error.full_key} has no value. Give one: {error.full_key}=...") from None
+    except OmegaConfBaseException as error:
+        raise UserError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from None
+    return validate(parse(Config, node))
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -1,0 +1,203 @@
+"""Plain data to the schema's dataclasses and back, with a message for each slip."""
+
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+from jaxlayout.config.schema import Axes, Patterns, Positive, Rule, RuleSpec, StreamConfig, Target
+from jaxlayout.errors import UserError, suggestion
+
+T = TypeVar("T")
+
+
+def parse(kind: type[T], value: Any, where: str = "") -> T:
+    """Validate `value` as the dataclass `kind`. `where` is its dotted key, for messages."""
+    return _parse(kind, value, where)
+
+
+def plain(value: Any) -> Any:
+    """The inverse of `parse`: data that YAML or JSON can hold."""
+    if isinstance(value, Rule):
+        rule = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+        if value.spec is not None:
+            rule["spec"] = [e if isinstance(e, str) else plain_axes(e) for e in value.spec]
+        return plain({f.name: rule[f.name] for f in dataclasses.fields(value) if rule[f.name] != f.default})
+    if dataclasses.is_dataclass(value):
+        return {f.name: plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return value
+
+
+def plain_axes(axes: tuple[str, ...]) -> str | list[str] | None:
+    return list(axes) if len(axes) > 1 else axes[0] if axes else None
+
+
+def _parse(kind: Any, value: Any, where: str) -> Any:
+    _refuse_none_string(value, where)
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return None if value is None else _parse(arguments[0], value, where)
+    if origin is Annotated:
+        low, high = arguments[1]
+        if not low <= _parse(int, value, where) <= high:
+            bound = f"at least {low}" if value < low else f"at most {high}"
+            raise UserError(f"{where} is {value}, but must be {bound}.")
+        return int(value)
+    if origin is Literal:
+        if value not in arguments:
+            raise UserError(f"{where} cannot be {value!r}. {suggestion(str(value), arguments)}")
+        return value
+    if origin is Mapping:
+        return _parse_named(arguments[1], value, where)
+    if dataclasses.is_dataclass(kind):
+        return _parse_fields(kind, value, where)
+    return _PARSERS[kind](value, where)
+
+
+def _parse_named(kind: Any, value: Any, where: str) -> dict[str, Any]:
+    items = _mapping(value, where)
+    if kind is Rule:
+        items = {name: rule for name, rule in items.items() if rule is not None}
+    if kind is StreamConfig:
+        items = {name: {} if stream is None else stream for name, stream in items.items()}
+    return {name: _parse(kind, item, f"{where}.{name}") for name, item in items.items()}
+
+
+def _parse_fields(kind: Any, value: Any, where: str) -> Any:
+    items = _mapping(value, where)
+    hints = typing.get_type_hints(kind, include_extras=True)
+    prefix = f"{where}." if where else ""
+    for key in items.keys() - hints.keys():
+        if kind is not Rule and key in typing.get_type_hints(Rule) and where == "layout":
+            raise UserError(f"layout.{key} belongs in a named rule: layout.params.NAME.{key}.")
+        raise UserError(f"Unknown key '{prefix}{key}'. {suggestion(key, hints)}")
+    if kind is Rule and "match" not in items:
+        raise UserError(f'{where} has no `match`. Add a pattern, such as match: "**/kernel".')
+    return kind(**{key: _parse(hints[key], item, prefix + key) for key, item in items.items()})
+
+
+def _mapping(value: Any, where: str) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise _wrong(value, where, "a mapping of names to values")
+    for key, item in value.items():
+        if isinstance(key, bool):
+            raise UserError(
+                f"{where or 'The config'} has a key that YAML read as {str(key).lower()}, as it does "
+                'on, off, yes and no. Put the name in quotes: "off".'
+            )
+        _refuse_glued_key(key, item, where)
+    return {str(key): item for key, item in value.items()}
+
+
+def _refuse_glued_key(key: Any, item: Any, where: str) -> None:
+    if item is None and ":" in str(key):
+        name, _, rest = key.partition(":")
+        raise UserError(
+            f"{where or 'The config'} has the key '{key}' with no value. "
+            f"YAML needs a space after the colon: type {{{name}: {rest}}}."
+        )
+
+
+def _refuse_none_string(value: Any, where: str) -> None:
+    if isinstance(value, str) and value == "None":
+        raise UserError(f"{where} is the text 'None'. YAML spells nothing as null: type null.")
+
+
+def _wrong(value: Any, where: str, expected: str) -> UserError:
+    if isinstance(value, bool):
+        return UserError(
+            f"{where} must be {expected}, but is the boolean {str(value).lower()}, which is how YAML reads "
+            'on, off, yes and no. Type null to switch something off, or put a name in quotes: "off".'
+        )
+    return UserError(f"{where} must be {expected}, but is {'null' if value is None else repr(value)}.")
+
+
+def _integer(value: Any, where: str) -> int:
+    # 1e4 is a float in YAML, and people write step counts that way.
+    if type(value) is int or (type(value) is float and value.is_integer()):
+        return int(value)
+    raise _wrong(value, where, "a whole number")
+
+
+def _positive(value: Any, where: str) -> float:
+    if type(value) in (int, float) and 0 < value < math.inf:
+        return float(value)
+    raise _wrong(value, where, "a number above 0, or null")
+
+
+def _boolean(value: Any, where: str) -> bool:
+    if isinstance(value, bool):
+        return value
+    raise _wrong(value, where, "true or false")
+
+
+def _text(value: Any, where: str) -> str:
+    _refuse_none_string(value, where)
+    if type(value) in (str, int):
+        return str(value)
+    raise _wrong(value, where, "text")
+
+
+def _names(value: Any, where: str) -> tuple[str, ...]:
+    items = [] if value is None else value if isinstance(value, list | tuple) else [value]
+    return tuple(_text(item, where) for item in items)
+
+
+def _axes(value: Any, where: str) -> tuple[str, ...]:
+    names = _names(value, where)
+    if any("(" in name or ")" in name for name in names):
+        raise UserError(
+            f"{where} has round brackets, which YAML reads as part of a name. "
+            "Group axes in square ones: type [[data, fsdp]] for [(data, fsdp)]."
+        )
+    return names
+
+
+def _spec(value: Any, where: str) -> tuple[Any, ...]:
+    if not isinstance(value, list | tuple):
+        raise _wrong(value, where, "a list with one entry a dimension, such as [fsdp, null]")
+    if value.count("...") > 1:
+        raise UserError(f"{where} has `...` more than once. Keep one, and write the other dimensions out.")
+    return tuple(entry if entry in ("...", "any") else _axes(entry, where) for entry in value)
+
+
+def _target(value: Any, where: str) -> dict[str, Any]:
+    node = _mapping(value, where)
+    if not isinstance(node.get("_target_"), str):
+        raise UserError(
+            f"{where} has no `_target_`. Give the import path of a class or function, "
+            f"or choose a built-in one with {where}=NAME."
+        )
+    return _arguments(node, where)
+
+
+def _arguments(value: Any, where: str) -> Any:
+    _refuse_none_string(value, where)
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            _refuse_glued_key(key, item, where)
+        return {key: _arguments(item, f"{where}.{key}") for key, item in value.items()}
+    if isinstance(value, list):
+        return [_arguments(item, where) for item in value]
+    return value
+
+
+_PARSERS: dict[Any, Any] = {
+    int: _integer,
+    bool: _boolean,
+    str: _text,
+    Any: _arguments,
+    Positive: _positive,
+    Patterns: _names,
+    Axes: _axes,
+    RuleSpec: _spec,
+    Target: _target,
+}

@@ -1,0 +1,122 @@
+"""Finding a recipe and reading it, with those it builds on."""
+
+import io
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from jaxlayout.errors import UserError, suggestion
+
+GROUPS = ("mesh", "layout", "prng", "model", "loss", "data", "optimizer")
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 20_000
+
+
+def shipped(folder: str) -> Path:
+    """`conf` or `recipes`: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / folder if (package / folder).is_dir() else package.parent / folder
+
+
+def options(group: str) -> list[str]:
+    folder = shipped("recipes") if group == "recipe" else shipped("conf") / group
+    return sorted(file.stem for file in folder.glob("*.yaml"))
+
+
+def read_recipe(name: str, within: tuple[Path, ...] = ()) -> tuple[dict[str, Any], dict[str, str]]:
+    """A recipe's own keys, and the groups that it chooses."""
+    file = _find(name, within)
+    own = read_yaml(file)
+    layers, choices = [], {}
+    defaults = own.pop("defaults", None) or []
+    if not isinstance(defaults, list):
+        raise UserError(f"{file}: `defaults` must be a list, such as [{{layout: transformer}}].")
+    for entry in defaults:
+        if isinstance(entry, dict):
+            for key, option in entry.items():
+                group = str(key).removeprefix("override ").lstrip("/")
+                if group not in GROUPS:
+                    raise UserError(
+                        f"{file}: `defaults` names no group '{group}'. {suggestion(group, GROUPS)}"
+                    )
+                choices[group] = str(option)
+        elif entry != "_self_":
+            parent, parent_choices = read_recipe(str(entry), (*within, file))
+            layers.append(parent)
+            choices = parent_choices | choices
+    choices |= {group: own.pop(group) for group in GROUPS if own.get(group) in options(group)}
+    if layers:
+        own = cast(dict, OmegaConf.to_container(OmegaConf.merge(*layers, own)))
+    return own, choices
+
+
+def read_yaml(file: Path) -> dict[str, Any]:
+    """A YAML mapping as plain data, with interpolations left as they are."""
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise UserError(f"{file} is over 1 MiB, the limit for a config. Is it the right file?")
+        _check_shape(content, file)
+        return cast(dict, OmegaConf.to_container(OmegaConf.load(io.BytesIO(content))))
+    except yaml.MarkedYAMLError as error:
+        raise UserError(_explain(error, file)) from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{file} is not text in UTF-8: {str(error).splitlines()[0]}. Save it so.") from None
+    except (OSError, OmegaConfBaseException) as error:
+        raise UserError(f"Cannot read {file}: {error}") from None
+
+
+def _find(name: str, within: tuple[Path, ...]) -> Path:
+    beside = within[-1].parent if within else Path()
+    path = beside / Path(name).expanduser()
+    built_in = [shipped("recipes") / f"{name}.yaml"] if name in options("recipe") else []
+    local = [path, Path(f"{path}.yaml"), Path(f"{path}.yml")]
+    found = [file.resolve() for file in (local + built_in if within else built_in + local) if file.is_file()]
+    for file in found:
+        if file not in within:
+            return file
+    if found:
+        raise UserError(f"The recipe {found[0]} builds on itself. Take '{name}' out of `defaults`.")
+    nearby = [str(file) for file in path.parent.glob("*.y*ml")]
+    raise UserError(f"No recipe or file is called '{name}'. {suggestion(name, options('recipe') + nearby)}")
+
+
+def _check_shape(content: bytes, file: Path) -> None:
+    """Refuse deep nesting and aliases that multiply, before anything is built from them."""
+    values = 0
+    anchors: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(content, Loader=yaml.SafeLoader):
+        if isinstance(event, yaml.NodeEvent) and not opened and not isinstance(event, yaml.MappingStartEvent):
+            raise UserError(f"{file} must hold `key: value` lines at its top level.")
+        if isinstance(event, yaml.AliasEvent):
+            values += anchors.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+            anchors[event.anchor] = MAX_VALUES + 1  # An alias to a node that is still open never ends.
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            values += 1
+            anchors[anchor] = values - before
+        elif isinstance(event, yaml.ScalarEvent):
+            values += 1
+        if len(opened) > MAX_DEPTH or values > MAX_VALUES:
+            raise UserError(
+                f"{file} is past the limits for a config: {MAX_DEPTH} levels of nesting, "
+                f"and {MAX_VALUES:,} values with aliases written out."
+            )
+
+
+def _explain(error: yaml.MarkedYAMLError, file: Path) -> str:
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    problem = " ".join(filter(None, [error.context, error.problem]))
+    if "alias" in problem:
+        problem = 'YAML reads a leading * as an alias. Put the pattern in quotes: match: "**/kernel"'
+    elif "'\\t'" in problem:
+        problem = "YAML allows no tab here. Type spaces"
+    return f"{file}, line {line}: {problem}."

@@ -1,0 +1,131 @@
+"""The config's shape. `conf/config.yaml` says what each key means."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NewType
+
+FORMAT = 1
+"""The version of a run folder, stamped into its config.yaml."""
+
+Count = Annotated[int, (1, 2**31 - 1)]
+Natural = Annotated[int, (0, 2**31 - 1)]
+Seed = Annotated[int, (0, 2**63 - 1)]
+Positive = NewType("Positive", float)
+Patterns = NewType("Patterns", tuple[str, ...])
+Axes = NewType("Axes", tuple[str, ...])
+RuleSpec = NewType("RuleSpec", tuple[tuple[str, ...] | str, ...])
+"""One entry a dimension: its axes, or the string `...` or `any`."""
+Target = NewType("Target", dict[str, Any])
+"""A node with `_target_`, whose other keys are that callable's arguments."""
+
+
+@dataclass(frozen=True)
+class MeshConfig:
+    axes: Mapping[str, int] = field(default_factory=dict)
+    dcn: Mapping[str, Count] = field(default_factory=dict)
+    simulate: Annotated[int, (1, 2**20)] | None = None
+
+
+@dataclass(frozen=True)
+class Rule:
+    match: Patterns
+    spec: RuleSpec | None = None
+    split: Axes | None = None
+    min_size: Annotated[int, (0, 2**63 - 1)] = 0
+    memory: Literal["device", "pinned_host"] | None = None
+    policy: str | None = None
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class LayoutConfig:
+    batch: Axes = Axes(("data", "fsdp", "expert"))
+    logical: Mapping[str, Axes] = field(default_factory=dict)
+    params: Mapping[str, Rule] = field(default_factory=dict)
+    optimizer: Mapping[str, Rule] = field(default_factory=dict)
+    inputs: Mapping[str, Rule] = field(default_factory=dict)
+    activations: Mapping[str, Rule] = field(default_factory=dict)
+    remat: Mapping[str, Rule] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StreamConfig:
+    impl: str | None = None
+    seed: Seed | None = None
+
+
+@dataclass(frozen=True)
+class PrngConfig:
+    seed: Seed = 0
+    impl: str = "threefry2x32"
+    partitionable: bool = True
+    streams: Mapping[str, StreamConfig] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PerExampleConfig:
+    enabled: bool = False
+    clip_norm: Positive | None = None
+
+
+@dataclass(frozen=True)
+class EnsembleConfig:
+    size: Count | None = None
+    axis: str = "data"
+    optimizer: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: Natural = 1000
+    batch_size: Count = 32
+    accumulate: Count = 1
+    clip_norm: Positive | None = None
+    freeze: Patterns = Patterns(())
+    compute_dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    matmul_precision: str | None = None
+    log_every: Count = 10
+    eval_every: Count | None = None
+    eval_batches: Natural | None = None
+    per_example: PerExampleConfig = PerExampleConfig()
+    ensemble: EnsembleConfig = EnsembleConfig()
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: Count | None = 1000
+    keep: Count | None = 3
+
+
+@dataclass(frozen=True)
+class InitConfig:
+    checkpoint: str | None = None
+    weights: str | None = None
+    rename: Mapping[str, str] = field(default_factory=dict)
+    fresh: Patterns = Patterns(())
+    ignore: Patterns = Patterns(())
+
+
+@dataclass(frozen=True)
+class DistributedConfig:
+    coordinator: str | None = None
+    processes: Count | None = None
+    process_id: Natural | None = None
+    timeout: Count = 30
+    cluster: str | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    run_dir: str | None = None
+    mesh: MeshConfig = MeshConfig()
+    layout: LayoutConfig = LayoutConfig()
+    prng: PrngConfig = PrngConfig()
+    model: Target | None = None
+    loss: Target | None = None
+    data: Target | None = None
+    optimizer: Target | None = None
+    train: TrainConfig = TrainConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    init: InitConfig = InitConfig()
+    distributed: DistributedConfig = DistributedConfig()

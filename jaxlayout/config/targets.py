@@ -1,0 +1,111 @@
+"""Importing and calling what `_target_` nodes name.
+
+Hydra's `instantiate` wraps every exception and copies every argument. Here an exception in the user's code
+keeps its traceback, a misspelt argument is a `UserError`, and arguments may be JAX tracers.
+"""
+
+import functools
+import importlib
+import inspect
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jaxlayout.errors import UserError, suggestion
+
+_DIRECTIVES = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
+
+
+def locate(path: str, where: str) -> Any:
+    """The object at an import path. The working directory counts, as under `python -m`."""
+    if os.getcwd() not in sys.path and "" not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    parts = path.split(".")
+    if not all(part.isidentifier() for part in parts):
+        raise UserError(f"{where} is '{path}', which is no import path. Write it as module.Name.")
+    found: Any = None
+    for count, part in enumerate(parts, start=1):
+        if count > 1 and hasattr(found, part):
+            found = getattr(found, part)
+            continue
+        module = ".".join(parts[:count])
+        try:
+            found = importlib.import_module(module)
+        except ModuleNotFoundError as error:
+            if error.name != module:
+                raise
+            if count == 1:
+                nearby = [info.name for info in pkgutil.iter_modules([os.getcwd()])]
+                hint = suggestion(part, [*nearby, "jaxlayout", "optax"]).partition("Choose")[0]
+                problem = f"no module '{part}' is installed or in the working directory. {hint}"
+            else:
+                names = [name for name in dir(found) if not name.startswith("_")]
+                problem = f"{'.'.join(parts[: count - 1])} has no '{part}'. {suggestion(part, names)}"
+            raise UserError(f"{where} is '{path}', but {problem}".strip()) from None
+    return found
+
+
+def accepts(function: Callable[..., Any], name: str) -> bool:
+    signature = _signature(function)
+    return signature is not None and name in signature.parameters
+
+
+def bind(node: Mapping[str, Any], where: str, late: tuple[str, ...] = ()) -> functools.partial:
+    """The node's callable with its arguments built. Nested nodes that lack one of `late` stay callables."""
+    function = locate(node["_target_"], f"{where}._target_")
+    if not callable(function):
+        raise UserError(f"{where}._target_ is '{node['_target_']}', which is not a class or function.")
+    keywords = {key: value for key, value in node.items() if key not in _DIRECTIVES}
+    positional = node.get("_args_", [])
+    if node.get("_recursive_", True):
+        keywords = {key: build(value, f"{where}.{key}", late) for key, value in keywords.items()}
+        positional = build(positional, f"{where}._args_", late)
+    signature = _signature(function)
+    if signature and not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+        for key in keywords.keys() - signature.parameters.keys():
+            raise UserError(
+                f"{where}.{key} is not an argument of {node['_target_']}. "
+                + suggestion(str(key), signature.parameters)
+            )
+    return functools.partial(function, *positional, **keywords)
+
+
+def call(bound: functools.partial, where: str, *positional: Any, **keywords: Any) -> Any:
+    """Call a bound node, after checking that the arguments fit."""
+    if signature := _signature(bound.func):
+        try:
+            signature.bind(*bound.args, *positional, **(bound.keywords | keywords))
+        except TypeError as error:
+            name = getattr(bound.func, "__qualname__", bound.func)
+            given = ", ".join(["..."] * len(positional) + [f"{key}=" for key in keywords])
+            extra = f" jaxlayout calls it with ({given}) and" if given else " It is called with"
+            raise UserError(
+                f"{where}: cannot call {name}: {error}.{extra} the keys of the {where} node."
+            ) from None
+    return bound(*positional, **keywords)
+
+
+def build(value: Any, where: str, late: tuple[str, ...] = ()) -> Any:
+    """`value` with every `_target_` node in it called."""
+    if isinstance(value, list):
+        return [build(item, f"{where}.{index}", late) for index, item in enumerate(value)]
+    if not isinstance(value, Mapping):
+        return value
+    if "_target_" not in value:
+        return {key: build(item, f"{where}.{key}", late) for key, item in value.items()}
+    bound = bind(value, where, late)
+    if value.get("_partial_") or any(accepts(bound.func, name) and name not in value for name in late):
+        return bound
+    return call(bound, where)
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        if inspect.isclass(function) and inspect.isfunction(function.__init__):
+            # The metaclasses of NNX and Equinox hide the constructor behind (*args, **kwargs).
+            return inspect.signature(functools.partial(function.__init__, None))
+        return inspect.signature(function)
+    except ValueError:
+        return None

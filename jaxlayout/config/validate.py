@@ -1,0 +1,66 @@
+"""Checks that span several keys and need no model."""
+
+from jaxlayout.config.schema import Config, MeshConfig
+from jaxlayout.errors import UserError, suggestion
+
+_RULE_KEYS = {
+    "params": ("spec", "split", "memory"),
+    "optimizer": ("spec", "split", "memory"),
+    "inputs": ("spec", "split"),
+    "activations": ("spec", "split"),
+    "remat": ("policy",),
+}
+
+
+def validate(config: Config) -> Config:
+    _check_mesh(config.mesh)
+    _check_rule_keys(config)
+    train, init = config.train, config.init
+    if train.per_example.clip_norm is not None and not train.per_example.enabled:
+        raise UserError("train.per_example.clip_norm needs train.per_example.enabled=true.")
+    if train.ensemble.optimizer and train.ensemble.size is None:
+        raise UserError("train.ensemble.optimizer needs train.ensemble.size, the number of members.")
+    if train.ensemble.size and train.ensemble.axis not in config.mesh.axes:
+        raise UserError(
+            f"train.ensemble.axis is '{train.ensemble.axis}', which the mesh lacks. "
+            + suggestion(train.ensemble.axis, config.mesh.axes)
+        )
+    if init.checkpoint and init.weights:
+        raise UserError("init.checkpoint and init.weights are both set. Keep one: whole state or parameters.")
+    if not init.weights and (init.rename or init.fresh or init.ignore):
+        raise UserError("init.rename, init.fresh and init.ignore apply to init.weights, which is not set.")
+    return config
+
+
+def _check_mesh(mesh: MeshConfig) -> None:
+    for name, size in mesh.axes.items():
+        if not name.isidentifier() or name == "any":
+            raise UserError(f"'{name}' cannot name a mesh axis. Use letters, digits and _, and not 'any'.")
+        if size < 1 and size != -1:
+            raise UserError(f"mesh.axes.{name} is {size}. Give 1 or more, or -1 for the devices left.")
+    flexible = [name for name, size in mesh.axes.items() if size == -1]
+    if len(flexible) > 1:
+        raise UserError(
+            f"Mesh axes {' and '.join(flexible)} are each -1, but only one can take the devices left. "
+            f"Give the others a size, such as mesh.axes.{flexible[0]}=1."
+        )
+    for name in mesh.dcn.keys() - mesh.axes.keys():
+        raise UserError(
+            f"mesh.dcn names the axis '{name}', which the mesh lacks. {suggestion(name, mesh.axes)}"
+        )
+
+
+def _check_rule_keys(config: Config) -> None:
+    for section, allowed in _RULE_KEYS.items():
+        for name, rule in getattr(config.layout, section).items():
+            where = f"layout.{section}.{name}"
+            given = [key for key in ("spec", "split", "memory", "policy") if getattr(rule, key) is not None]
+            for key in set(given) - set(allowed):
+                raise UserError(f"{where} has `{key}`, but rules in {section} take {', '.join(allowed)}.")
+            if not given and section != "remat":
+                raise UserError(
+                    f"{where} does nothing. Give it {' or '.join(allowed)} (spec: [] replicates), "
+                    "or set the rule to null."
+                )
+            if section != "activations" and "any" in (rule.spec or ()):
+                raise UserError(f"{where} has `any`, which only activations allow. Type null for unsplit.")

@@ -1,0 +1,64 @@
+"""Which parameter each array of an optimizer's state follows, and along which dimensions."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from jaxlayout.layout.paths import flatten
+from jaxlayout.layout.record import Leaf
+
+
+def optimizer_leaves(init: Callable[[Any], Any], params: Any) -> list[Leaf]:
+    """The leaves of `init(params)`, for abstract parameters."""
+    shapes = {path: array.shape for path, array in flatten(params).items()}
+    state = flatten(jax.eval_shape(init, params))
+    parents = {path: _parent(path, shapes) for path in state}
+    reshaped = [path for path, parent in parents.items() if parent and state[path].shape != shapes[parent]]
+    traced = _traced_dims(init, params) if reshaped else {}
+    leaves = []
+    for path, array in state.items():
+        parent = parents[path]
+        if parent is None:
+            leaves.append(Leaf.of(f"optimizer/{path}", array))
+            continue
+        dims = range(array.ndim) if array.shape == shapes[parent] else traced.get(path, [None] * array.ndim)
+        leaves.append(Leaf.of(f"optimizer/{path}", array, parent=f"params/{parent}", parent_dims=tuple(dims)))
+    return leaves
+
+
+def _parent(path: str, params: dict[str, Any]) -> str | None:
+    """The longest parameter path inside `path`. Optax's states hold copies of the parameters' tree."""
+    parts = path.split("/")
+    for end in range(len(parts), 0, -1):
+        for start in range(end):
+            if (candidate := "/".join(parts[start:end])) in params:
+                return candidate
+    return None
+
+
+def _traced_dims(init: Callable[[Any], Any], params: Any) -> dict[str, list[int | None]]:
+    """Shapes cannot tell Adafactor's rows from its columns in a square matrix, but JAX's types can.
+
+    On an Explicit mesh with one axis for each dimension, a result's spec names the dimensions it came from.
+    """
+    rank = max(array.ndim for array in jax.tree.leaves(params))
+    names = tuple(str(dim) for dim in range(rank))
+    mesh = AbstractMesh((1,) * rank, names, axis_types=(AxisType.Explicit,) * rank)
+
+    def labelled(array: Any) -> jax.ShapeDtypeStruct:
+        sharding = NamedSharding(mesh, PartitionSpec(*names[: array.ndim]))
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+    try:
+        with jax.sharding.use_abstract_mesh(mesh):
+            state = jax.eval_shape(init, jax.tree.map(labelled, params))
+    except Exception:
+        # `init` has just run on plain shapes, so it only lacks Explicit rules. Such arrays start unsplit.
+        return {}
+    return {
+        path: [int(entry) if isinstance(entry, str) else None for entry in array.sharding.spec]
+        for path, array in flatten(state).items()
+        if array.sharding is not None and len(array.sharding.spec) == array.ndim
+    }

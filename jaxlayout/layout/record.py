@@ -1,0 +1,154 @@
+"""What the resolver takes and what it returns."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and its kin)
+import numpy as np
+
+from jaxlayout.config.parse import parse, plain, plain_axes
+from jaxlayout.config.schema import LayoutConfig
+
+Spec = tuple[tuple[str, ...], ...]
+"""The mesh axes that split each dimension."""
+
+_KEY_BYTES = {"fry": 8, "fry4": 16, "phx2": 4, "phx4": 8, "rbg": 16, "urbg": 16}
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """An array before placement. In an ensemble only `shape` includes the member dimension."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+    aliases: tuple[str, ...] = ()
+    """A tied parameter's other paths."""
+    annotation: Spec | None = None
+    """The model's own names for each dimension."""
+    parent: str | None = None
+    """The parameter that an optimizer's array follows."""
+    parent_dims: tuple[int | None, ...] = ()
+    """For each dimension, the parent's that it runs along."""
+    itemsize: int = 0
+    """Bytes an element; needed only for keys of a custom implementation."""
+
+    @classmethod
+    def of(cls, path: str, array: Any, **details: Any) -> "Leaf":
+        return cls(path, tuple(array.shape), str(array.dtype), itemsize=array.dtype.itemsize, **details)
+
+    @property
+    def group(self) -> str:
+        return self.path.partition("/")[0]
+
+    @property
+    def element_bytes(self) -> int:
+        if self.itemsize:
+            return self.itemsize
+        if self.dtype.startswith("key<"):
+            return _KEY_BYTES.get(self.dtype[4:-1], 8)
+        return np.dtype(self.dtype).itemsize
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.element_bytes
+
+
+@dataclass(frozen=True)
+class Placement(Leaf):
+    spec: Spec = ()
+    shard_shape: tuple[int, ...] = ()
+    memory: str = "device"
+    rule: str | None = None
+    note: str | None = None
+    """Why a `split` left the array as it was."""
+
+    @property
+    def shard_bytes(self) -> int:
+        return math.prod(self.shard_shape) * self.element_bytes
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "path": self.path,
+            "shape": list(self.shape),
+            "dtype": self.dtype,
+            "spec": [plain_axes(axes) for axes in self.spec],
+            "shard_shape": list(self.shard_shape),
+            "memory": self.memory,
+            "rule": self.rule,
+        } | ({"note": self.note} if self.note else {})
+
+
+@dataclass(frozen=True)
+class Layout:
+    mesh: Mapping[str, int]
+    arrays: Mapping[str, Placement]
+    rules: LayoutConfig = field(default_factory=LayoutConfig)
+    ensemble: tuple[int, str] | None = None
+    """The number of members, and their mesh axis."""
+
+    def bytes_per_device(self, memory: str = "device") -> dict[str, int]:
+        totals = {"params": 0, "optimizer": 0}
+        for array in self.arrays.values():
+            if array.group != "prng" and array.memory == memory:
+                totals[array.group] = totals.get(array.group, 0) + array.shard_bytes
+        return totals
+
+    def axes_in_use(self) -> dict[str, int]:
+        """The mesh, less the axes of size 1 that no spec names."""
+        named = {axis for array in self.arrays.values() for axes in array.spec for axis in axes} | {"data"}
+        return {axis: size for axis, size in self.mesh.items() if size > 1 or axis in named}
+
+    def to_json(self) -> dict[str, Any]:
+        """The form of layout.json, `plan --json` and `inspect --json`."""
+        on_host = self.bytes_per_device("pinned_host")
+        return {
+            "mesh": self.axes_in_use(),
+            "arrays": [array.to_json() for array in self.arrays.values()],
+            "bytes_per_device": self.bytes_per_device(),
+        } | ({"host_bytes_per_device": on_host} if any(on_host.values()) else {})
+
+    def to_stored(self) -> dict[str, Any]:
+        """Everything needed to resolve again, as JSON. Order matters in the mesh and the rules."""
+        return plain(self)
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Layout":
+        arrays = {
+            path: Placement(**{key: _frozen(value) for key, value in array.items()})
+            for path, array in stored["arrays"].items()
+        }
+        rules = parse(LayoutConfig, stored["rules"], "layout")
+        return cls(dict(stored["mesh"]), arrays, rules, _frozen(stored["ensemble"]))
+
+
+def place(leaf: Leaf, spec: Spec, mesh: Mapping[str, int], **details: Any) -> Placement:
+    shard_shape = tuple(size // ways(axes, mesh) for size, axes in zip(leaf.shape, spec, strict=True))
+    fields = {f.name: getattr(leaf, f.name) for f in dataclasses.fields(Leaf)}
+    return Placement(**fields, spec=spec, shard_shape=shard_shape, **details)
+
+
+def ways(axes: tuple[str, ...], mesh: Mapping[str, int]) -> int:
+    """Into how many parts these axes split a dimension."""
+    return math.prod(mesh[axis] for axis in axes)
+
+
+def format_spec(spec: Any) -> str:
+    """A spec as a recipe would write it."""
+    entries = (e if isinstance(e, str) else plain_axes(e) or "null" for e in spec)
+    return "[" + ", ".join(f"[{', '.join(e)}]" if isinstance(e, list) else e for e in entries) + "]"
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

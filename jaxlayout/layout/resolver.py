@@ -1,0 +1,119 @@
+"""The resolver: a pure function from shapes, rules and axis sizes to a placement for each array."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from jaxlayout.config.schema import LayoutConfig
+from jaxlayout.errors import log, suggestion
+from jaxlayout.layout.mistakes import Mistakes
+from jaxlayout.layout.record import Layout, Leaf, format_bytes, format_spec, place
+from jaxlayout.layout.rules import Decision, Section, check_axes
+
+
+def resolve(
+    leaves: Iterable[Leaf],
+    rules: LayoutConfig,
+    mesh: Mapping[str, int],
+    ensemble: tuple[int, str] | None = None,
+    mistakes: Mistakes | None = None,
+) -> Layout:
+    """Place every leaf. Mistakes are raised together, or left in `mistakes` where that is given."""
+    found = mistakes or Mistakes()
+    by_path = {leaf.path: leaf for leaf in leaves}
+    members = _member_axes(ensemble, mesh, found)
+    reserved = [ensemble[1]] if ensemble else []
+    shapes = {path: leaf.shape[len(members) :] for path, leaf in by_path.items()}
+    params = Section("params", rules.params, mesh, found, reserved)
+    optimizer = Section("optimizer", rules.optimizer, mesh, found, reserved)
+    for name, axes in rules.logical.items():
+        check_axes(axes, f"layout.logical.{name}", mesh, found)
+
+    decisions = {path: Decision(((),) * len(shape)) for path, shape in shapes.items()}
+    model = [leaf for leaf in by_path.values() if leaf.group in ("params", "variables")]
+    names = {name: shapes[leaf.path] for leaf in model for name in _rule_paths(leaf)}
+    params.check(names)
+    for leaf in model:
+        start = _annotated(leaf, rules, params) if leaf.annotation else decisions[leaf.path]
+        decisions[leaf.path] = params.apply(_rule_paths(leaf)[0], _rule_paths(leaf), shapes[leaf.path], start)
+
+    for leaf in by_path.values():
+        if leaf.group != "optimizer":
+            continue
+        if leaf.parent in by_path:
+            parent, paths = decisions[leaf.parent], _rule_paths(by_path[leaf.parent])
+            spec = tuple(() if dim is None else parent.spec[dim] for dim in leaf.parent_dims)
+            start = Decision(spec, parent.rule, parent.source)
+        elif shapes[leaf.path]:
+            start, paths = decisions[leaf.path], _rule_paths(leaf)
+            names[paths[0]] = shapes[leaf.path]
+        else:
+            continue  # Step counts belong to no parameter.
+        decisions[leaf.path] = optimizer.apply(leaf.path, paths, shapes[leaf.path], start)
+    optimizer.check(names)
+
+    if mistakes is None:
+        found.raise_any()
+    arrays = {
+        path: place(by_path[path], members + d.spec, mesh, memory=d.memory, rule=d.rule, note=d.note)
+        for path, d in decisions.items()
+    }
+    return Layout(dict(mesh), arrays, rules, ensemble)
+
+
+def warn_if_replicated(layout: Layout) -> None:
+    """Warn when over 2% of parameter bytes stay whole, on a mesh with an axis that is there to split them."""
+    batch_only = ({"data", "context", *layout.rules.batch} - {"fsdp", "expert"}) | set(layout.ensemble or ())
+    splitting = [axis for axis, size in layout.mesh.items() if size > 1 and axis not in batch_only]
+    member = 1 if layout.ensemble else 0
+    params = [array for array in layout.arrays.values() if array.group == "params"]
+    whole = [array for array in params if array.shape[member:] == array.shard_shape[member:]]
+    whole_bytes, total = sum(array.bytes for array in whole), sum(array.bytes for array in params)
+    if splitting and whole_bytes > 0.02 * total:
+        largest = sorted(whole, key=lambda array: -array.bytes)[:3]
+        log.warning(
+            f"{whole_bytes / total:.0%} of parameter bytes ({format_bytes(whole_bytes)}) stay whole, "
+            f"replicated on every device, although the mesh has {' and '.join(splitting)} to split them. "
+            f"The largest: {', '.join(_rule_paths(array)[0] for array in largest)}. "
+            "Add a rule for them under layout.params."
+        )
+
+
+def _rule_paths(leaf: Leaf) -> list[str]:
+    return [path.partition("/")[2] for path in (leaf.path, *leaf.aliases)]
+
+
+def _member_axes(
+    ensemble: tuple[int, str] | None, mesh: Mapping[str, int], mistakes: Mistakes
+) -> tuple[tuple[str, ...], ...]:
+    if ensemble is None:
+        return ()
+    size, axis = ensemble
+    check_axes([axis], "train.ensemble.axis", mesh, mistakes)
+    if size % mesh.get(axis, 1):
+        mistakes.add(
+            f"train.ensemble.size is {size}, which mesh axis '{axis}' (size {mesh[axis]}) does not divide.\n"
+            f"Make the size a multiple of {mesh[axis]}, or mesh.axes.{axis} a divisor of {size}."
+        )
+    return ((axis,),) if axis in mesh else ((),)
+
+
+def _annotated(leaf: Leaf, rules: LayoutConfig, section: Section) -> Decision:
+    """The spec that the model's own annotation asks for. A name that is a mesh axis stands for itself."""
+    spec: list[tuple[str, ...]] = []
+    taken: set[str] = set()
+    for names in leaf.annotation or ():
+        axes: list[str] = []
+        for name in names:
+            if name not in rules.logical and name not in section.mesh:
+                section.mistakes.add_for(
+                    _rule_paths(leaf)[0],
+                    f"layout.logical has no mapping for '{name}', which the model uses on",
+                    "logical",
+                    f"Its annotation is {format_spec(leaf.annotation)}. Add +layout.logical.{name}=AXIS, "
+                    f"or +layout.logical.{name}=null to leave it unsplit. {suggestion(name, section.mesh)}",
+                )
+            # As in Flax, an axis that two dimensions ask for goes to the first.
+            axes += [axis for axis in section.usable(rules.logical.get(name, (name,))) if axis not in taken]
+            taken.update(axes)
+        spec.append(tuple(axes))
+    return replace(Decision(tuple(spec), source="layout.logical"), rule="logical" if taken else None)
