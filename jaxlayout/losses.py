@@ -1,0 +1,169 @@
+"""The built-in loss: cross-entropy of the next token."""
+
+import functools
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+__all__ = ["next_token"]
+
+# Up to this many logits in a batch, holding them all is cheap, and faster than a loop.
+_WHOLE_LOGITS = 2**28
+_DEFAULT_CHUNKS = 4
+
+
+def next_token(
+    model: Any,
+    batch: Mapping[str, jax.Array],
+    *,
+    keys: Mapping[str, jax.Array],
+    train: bool,
+    balance: float = 0.01,
+    chunks: int | None = None,
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The weighted mean cross-entropy of `targets`, given the logits that `model` returns for `inputs`.
+
+    `balance` scales the experts' balancing loss, which is added in training only. `chunks` is the number
+    of pieces that a built-in model's logits are made in; by default 1, or 4 when they are large.
+    """
+    if chunks is not None and (not isinstance(chunks, int) or chunks < 1):
+        raise ValueError(f"loss.chunks must be null or a whole number of at least 1, not {chunks!r}.")
+    if not isinstance(balance, int | float) or not 0 <= balance < math.inf:
+        raise ValueError(f"loss.balance must be a number of at least 0, not {balance!r}.")
+    targets, weights = _targets_and_weights(batch)
+    counted = weights.sum()
+    shares = weights / jnp.where(counted > 0, counted, 1)
+    metrics = {"weight": counted}
+
+    options = _call_options(model, batch, keys, train)
+    output = model(batch["inputs"], **options)
+    if "defer_logits" not in options:
+        _check_logits(output, targets)
+        return _cross_entropy(output, targets, shares), metrics
+
+    if chunks is None:
+        chunks = _DEFAULT_CHUNKS if targets.size * len(output.table) > _WHOLE_LOGITS else 1
+    if chunks == 1:
+        loss = _cross_entropy(output.logits(), targets, shares)
+    else:
+        loss = _chunked_cross_entropy(chunks, output.hidden, output.table, targets, shares)
+    if output.balance is None:
+        return loss, metrics
+    metrics |= {"cross_entropy": loss, "balance": (output.balance * shares).sum()}
+    return (loss + balance * metrics["balance"] if train else loss), metrics
+
+
+def _targets_and_weights(batch: Mapping[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    if missing := [name for name in ("inputs", "targets") if name not in batch]:
+        raise ValueError(
+            f"next_token needs the field '{missing[0]}', but the data's items have {', '.join(map(str, batch))}. "
+            "Give each item 'inputs' and 'targets' (the same tokens, one place on), or use your own loss."
+        )
+    inputs, targets = batch["inputs"], jnp.asarray(batch["targets"])
+    if (
+        not jnp.issubdtype(targets.dtype, jnp.integer)
+        or targets.shape != inputs.shape[: max(targets.ndim, 2)]
+    ):
+        raise ValueError(
+            f"next_token needs 'targets' to hold one integer id for each token of 'inputs' {inputs.shape}, "
+            f"not {targets.dtype} of shape {targets.shape}."
+        )
+    if "weights" in batch:
+        weights = batch["weights"]
+    else:
+        weights = batch["segments"] != 0 if "segments" in batch else jnp.ones(targets.shape)
+    if weights.shape != targets.shape:
+        raise ValueError(
+            f"next_token needs one of 'weights' for each of 'targets' {targets.shape}, not shape {weights.shape}."
+        )
+    return targets, jnp.asarray(weights, jnp.float32)
+
+
+def _call_options(
+    model: Any, batch: Mapping[str, jax.Array], keys: Mapping[str, jax.Array], train: bool
+) -> dict[str, Any]:
+    """The keyword arguments that this model and this batch call for."""
+    parameters = inspect.signature(model).parameters
+    options: dict[str, Any] = {name: batch[name] for name in ("segments", "positions") if name in batch}
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if not takes_any and (refused := [name for name in options if name not in parameters]):
+        names = " and ".join(f"'{name}'" for name in refused)
+        raise ValueError(
+            f"The batch has {names}, which {type(model).__name__}.__call__ does not take, so packed documents "
+            "would run into each other. Add those parameters to the model, or use data that is not packed."
+        )
+    offered = {"train": train, "deterministic": not train, "defer_logits": True}
+    options |= {name: value for name, value in offered.items() if name in parameters}
+    if "key" in parameters:
+        options["key"] = keys["dropout"]
+    return options
+
+
+def _check_logits(logits: Any, targets: jax.Array) -> None:
+    shape = getattr(logits, "shape", None)
+    if shape is None or shape[:-1] != targets.shape:
+        found = f"a {type(logits).__name__}" if shape is None else f"shape {shape}"
+        raise ValueError(
+            f"next_token needs the model to return logits of shape {(*targets.shape, 'vocabulary')}, not {found}. "
+            "Return the logits alone, or use your own loss."
+        )
+
+
+def _cross_entropy(logits: jax.Array, targets: jax.Array, shares: jax.Array) -> jax.Array:
+    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    # A masked sum, unlike a gather, stays local when the vocabulary is split over devices.
+    is_target = jax.lax.broadcasted_iota(jnp.int32, logits.shape, targets.ndim) == targets[..., None]
+    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(axis=-1)
+    return jnp.where(shares != 0, losses * shares, 0).sum()
+
+
+def _chunk_loss(hidden: jax.Array, table: jax.Array, targets: jax.Array, shares: jax.Array) -> jax.Array:
+    return _cross_entropy(jnp.einsum("btd,vd->btv", hidden, table), targets, shares)
+
+
+def _deal(x: jax.Array, chunks: int) -> jax.Array:
+    """Deals tokens out in turn, so that each chunk is spread over the devices as the whole sequence is."""
+    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % chunks)] + [(0, 0)] * (x.ndim - 2))
+    return jnp.moveaxis(x.reshape(x.shape[0], -1, chunks, *x.shape[2:]), 2, 0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _chunked_cross_entropy(
+    chunks: int, hidden: jax.Array, table: jax.Array, targets: jax.Array, shares: jax.Array
+) -> jax.Array:
+    pieces = tuple(_deal(x, chunks) for x in (hidden, targets, shares))
+    return jax.lax.map(lambda piece: _chunk_loss(piece[0], table, *piece[1:]), pieces).sum()
+
+
+def _chunked_forward(
+    chunks: int, hidden: jax.Array, table: jax.Array, targets: jax.Array, shares: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    """Takes each chunk's gradients while its logits exist, so they are neither kept nor made twice."""
+
+    def step(total: jax.Array, piece: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        loss, (d_hidden, d_table) = jax.value_and_grad(_chunk_loss, (0, 1))(piece[0], table, *piece[1:])
+        return total + d_table.astype(total.dtype), (loss, d_hidden)
+
+    pieces = tuple(_deal(x, chunks) for x in (hidden, targets, shares))
+    zeros = jnp.zeros_like(table, jnp.promote_types(table.dtype, jnp.float32))
+    d_table, (losses, d_hidden) = jax.lax.scan(step, zeros, pieces)
+    batch, length, width = hidden.shape
+    d_hidden = jnp.moveaxis(d_hidden, 0, 2).reshape(batch, -1, width)[:, :length]
+    return losses.sum(), (d_hidden, d_table.astype(table.dtype))
+
+
+def _chunked_backward(
+    chunks: int, gradients: tuple[jax.Array, jax.Array], scale: jax.Array
+) -> tuple[Any, ...]:
+    return (
+        *((gradient.astype(scale.dtype) * scale).astype(gradient.dtype) for gradient in gradients),
+        None,
+        None,
+    )
+
+
+_chunked_cross_entropy.defvjp(_chunked_forward, _chunked_backward)

@@ -1,0 +1,124 @@
+"""GPT-2."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxlayout.models import arguments
+from jaxlayout.models.attention import Attention, require_kernel
+from jaxlayout.models.documents import token_positions
+from jaxlayout.models.layers import DeferredLogits, Embed, linear, output_table, residual_std
+
+
+def _norm(shape: dict[str, Any], rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(
+        shape["width"], epsilon=shape["norm_eps"], use_bias=shape["bias"], use_fast_variance=False, rngs=rngs
+    )
+
+
+def _dropout(rate: float, rngs: nnx.Rngs) -> nnx.Dropout:
+    # Without dropout the model holds no keys.
+    return nnx.Dropout(rate, rngs=rngs if rate else None)
+
+
+class MLP(nnx.Module):
+    def __init__(self, width: int, hidden: int, *, bias: bool, out_std: float, rngs: nnx.Rngs) -> None:
+        self.up = linear(width, hidden, bias=bias, rngs=rngs)
+        self.down = linear(hidden, width, bias=bias, std=out_std, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down(jax.nn.gelu(self.up(x), approximate=True))
+
+
+class Block(nnx.Module):
+    def __init__(self, shape: dict[str, Any], kernel: str, *, rngs: nnx.Rngs) -> None:
+        width, heads, bias = shape["width"], shape["heads"], shape["bias"]
+        out_std = residual_std(shape["layers"])
+        self.attn_norm = _norm(shape, rngs)
+        self.attn = Attention(
+            width, heads, heads, width // heads, bias=bias, out_std=out_std, kernel=kernel, rngs=rngs
+        )
+        self.mlp_norm = _norm(shape, rngs)
+        self.mlp = MLP(width, shape["mlp_width"], bias=bias, out_std=out_std, rngs=rngs)
+        self.dropout = _dropout(shape["dropout"], rngs)
+
+    def __call__(self, x: jax.Array, segments: jax.Array | None) -> jax.Array:
+        x = x + self.dropout(self.attn(self.attn_norm(x), segments))
+        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+
+
+class GPT(nnx.Module):
+    """GPT-2, with its initialisation. docs/models.md describes the arguments."""
+
+    def __init__(
+        self,
+        vocab_size: int,
+        context: int,
+        width: int,
+        layers: int,
+        heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        tie: bool = True,
+        mlp_width: int | None = None,
+        norm_eps: float = 1e-5,
+        attention: str = "auto",
+        *,
+        rngs: nnx.Rngs,
+    ) -> None:
+        sizes = {
+            "vocab_size": vocab_size,
+            "context": context,
+            "width": width,
+            "layers": layers,
+            "heads": heads,
+        }
+        arguments.require_counts("GPT", 1, **sizes)
+        mlp_width = 4 * width if mlp_width is None else mlp_width
+        arguments.require_counts("GPT", mlp_width=mlp_width)
+        arguments.require_divides("GPT", ("heads", heads), ("width", width))
+        arguments.require_flags("GPT", bias=bias, tie=tie)
+        arguments.require_positive("GPT", norm_eps=norm_eps)
+        require_kernel("GPT", attention)
+        if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
+            raise ValueError(f"GPT: dropout must be at least 0 and below 1, not {dropout!r}.")
+
+        shape = sizes | {
+            "mlp_width": mlp_width,
+            "dropout": dropout,
+            "bias": bias,
+            "tie": tie,
+            "norm_eps": norm_eps,
+        }
+        self._shape = tuple(shape.items())
+        self.vocab_size = vocab_size
+        self.context = context
+        self.embed = Embed(vocab_size, width, rngs=rngs)
+        self.position = Embed(context, width, rngs=rngs)
+        self.dropout = _dropout(dropout, rngs)
+        self.blocks = nnx.List([Block(shape, attention, rngs=rngs) for _ in range(layers)])
+        self.norm = _norm(shape, rngs)
+        self.head = None if tie else linear(width, vocab_size, bias=False, rngs=rngs)
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """What a checkpoint records, so that it can be exported without building the model."""
+        return {"family": "gpt", **dict(self._shape)}
+
+    def __call__(
+        self,
+        tokens: jax.Array,
+        segments: jax.Array | None = None,
+        positions: jax.Array | None = None,
+        *,
+        defer_logits: bool = False,
+    ) -> Any:
+        """Logits of shape (batch, length, vocabulary), or with `defer_logits` their `DeferredLogits`."""
+        arguments.check_tokens("GPT", tokens, self.context, segments=segments, positions=positions)
+        positions = token_positions(tokens.shape[1], segments, positions)
+        x = self.dropout(self.embed(tokens) + self.position(positions))
+        for block in self.blocks:
+            x = block(x, segments)
+        output = DeferredLogits(self.norm(x), output_table(self.embed, self.head), None)
+        return output if defer_logits else output.logits()

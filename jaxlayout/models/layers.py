@@ -1,0 +1,49 @@
+"""The parts that GPT and Llama share."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+INIT_STD = 0.02
+
+
+class DeferredLogits(NamedTuple):
+    """A model's output short of its last product, `hidden @ table.T`, which a loss can take in pieces."""
+
+    hidden: jax.Array
+    """(batch, length, width)"""
+    table: jax.Array
+    """(vocabulary, width)"""
+    balance: jax.Array | None
+    """(batch, length): the experts' balancing loss for each token's document."""
+
+    def logits(self) -> jax.Array:
+        return jnp.einsum("btd,vd->btv", self.hidden, self.table)
+
+
+def linear(inputs: int, outputs: int, *, bias: bool, std: float = INIT_STD, rngs: nnx.Rngs) -> nnx.Linear:
+    return nnx.Linear(inputs, outputs, use_bias=bias, kernel_init=nnx.initializers.normal(std), rngs=rngs)
+
+
+def residual_std(layers: int) -> float:
+    """GPT-2's scale for the weights that write to the residual stream, which two branches a layer add to."""
+    return INIT_STD / (2 * layers) ** 0.5
+
+
+class Embed(nnx.Module):
+    def __init__(self, rows: int, width: int, *, rngs: nnx.Rngs) -> None:
+        self.embedding = nnx.Param(
+            nnx.initializers.normal(INIT_STD)(rngs.params(), (rows, width), jnp.float32)
+        )
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        table = self.embedding[...]
+        # A frequent token's gradient is a sum of thousands of terms, which bfloat16 would stop adding to.
+        wide = table.astype(jnp.promote_types(table.dtype, jnp.float32))
+        return jnp.take(wide, ids, axis=0).astype(table.dtype)
+
+
+def output_table(embed: Embed, head: nnx.Linear | None) -> jax.Array:
+    return embed.embedding[...] if head is None else head.kernel[...].T

@@ -1,0 +1,60 @@
+"""JAX's ragged dot, made to work under `vmap`, where its own rule refuses unmapped and differentiated operands.
+
+Both products below take any number of leading dimensions that all their operands share, so mapping one is
+calling it again with one more.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.lax import RaggedDotDimensionNumbers
+
+Product = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+
+def _mappable(product: Product) -> Product:
+    wrapped = jax.custom_batching.custom_vmap(product)
+
+    @wrapped.def_vmap
+    def _(size: int, mapped: list[bool], *operands: jax.Array) -> tuple[jax.Array, bool]:
+        pairs = zip(operands, mapped, strict=True)
+        return wrapped(
+            *(x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)) for x, is_mapped in pairs)
+        ), True
+
+    return wrapped
+
+
+@_mappable
+def _apply(x: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Array:
+    n = x.ndim - 3
+    shared = tuple(range(n))
+    dimensions = RaggedDotDimensionNumbers((((n + 2,), (n + 1,)), (shared, shared)), [n + 1], [n])
+    return jax.lax.ragged_dot_general(x, kernels, sizes, dimensions)
+
+
+@_mappable
+def _kernel_gradient(x: jax.Array, cotangent: jax.Array, sizes: jax.Array) -> jax.Array:
+    n = x.ndim - 3
+    shared, tokens = tuple(range(n)), (n, n + 1)
+    dimensions = RaggedDotDimensionNumbers(((tokens, tokens), (shared, shared)), [n + 1], [])
+    return jnp.moveaxis(jax.lax.ragged_dot_general(x, cotangent, sizes, dimensions), 0, n)
+
+
+@jax.custom_vjp
+def grouped_matmul(x: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Array:
+    """(rows, tokens, in) times (groups, in, out). Each row's tokens lie in runs of `sizes`: (rows, groups)."""
+    return _apply(x, kernels, sizes)
+
+
+def _forward(x: jax.Array, kernels: jax.Array, sizes: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    return _apply(x, kernels, sizes), (x, kernels, sizes)
+
+
+def _backward(saved: tuple[jax.Array, ...], cotangent: jax.Array) -> tuple[jax.Array, jax.Array, None]:
+    x, kernels, sizes = saved
+    return _apply(cotangent, kernels.swapaxes(-1, -2), sizes), _kernel_gradient(x, cotangent, sizes), None
+
+
+grouped_matmul.defvjp(_forward, _backward)
