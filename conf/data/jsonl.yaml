@@ -1,0 +1,11 @@
+# JSON Lines: a document on each line, packed into rows.
+_target_: jaxlayout.data.jsonl
+path: ???           # A file, a folder, a glob, or a list of them.
+length: 256         # Tokens in a row.
+tokenizer: bytes    # bytes, chars, a Hugging Face hub id, a folder or a tokenizer.json.
+field: text         # The field that holds the document.
+prompt: null        # In place of field: the field that is read but carries no loss.
+completion: null    # With prompt: the field that carries the loss.
+eval_fraction: 0.1  # The share of the lines, from the end, that is held out. 0 for no evaluation.
+eval_path: null     # Files to evaluate on, in place of eval_fraction.
+encoding: utf-8     # The files' text encoding.

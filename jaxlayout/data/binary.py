@@ -1,0 +1,141 @@
+"""Sources that read NumPy's files and bare arrays of tokens."""
+
+import json
+import shutil
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from jaxlayout.data.cache import cached, progress
+from jaxlayout.data.files import Paths, describe, find_splits, reading
+from jaxlayout.data.mapped import Joined, Mapped
+from jaxlayout.data.options import check_count, check_fraction, check_split, counted
+from jaxlayout.data.table import Table
+from jaxlayout.data.windows import Windows, divide, windows
+from jaxlayout.errors import UserError
+
+_TOKEN_DTYPES = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
+
+
+def tokens(
+    path: Paths,
+    *,
+    split: str,
+    length: int,
+    dtype: str | None = None,
+    eval_fraction: float = 0.1,
+    eval_path: Paths | None = None,
+    stride: int | None = None,
+) -> Windows | None:
+    """Token ids in `.npy` files, or in flat little-endian files of `dtype`, read where they lie."""
+    check_split(split)
+    check_count("length", length)
+    check_fraction(eval_fraction)
+    if stride is not None:
+        check_count("stride", stride)
+    if dtype is not None and dtype not in _TOKEN_DTYPES:
+        raise UserError(f"data.dtype={dtype} cannot hold token ids. Choose from: {', '.join(_TOKEN_DTYPES)}.")
+    files, held_out = find_splits(path, eval_path, (".npy", ".bin"))
+    parts = [_token_file(file, dtype) for file in files + held_out]
+    stream = Joined(parts)
+    spans = divide(len(stream), eval_fraction)
+    if held_out:
+        cut = sum(map(len, parts[: len(files)]))
+        spans = {"train": range(cut), "eval": range(cut, len(stream))}
+    return windows(stream, spans, split, length, stride, describe(files + held_out))
+
+
+def _token_file(file: Path, dtype: str | None) -> Mapped:
+    with reading(file):
+        size = file.stat().st_size
+        with file.open("rb") as stream:
+            has_header = stream.read(6) == np.lib.format.MAGIC_PREFIX
+        if size == 0:
+            raise UserError(f"{file} is empty. Write it again, or leave it out of data.path.")
+        if file.suffix.lower() == ".npz":
+            raise UserError(f"{file} is an archive. Use data=arrays, or save the tokens with numpy.save.")
+        if not has_header and file.suffix.lower() != ".npy":
+            if dtype is None:
+                raise UserError(f"{file} does not record its dtype. Set it, as in data.dtype=uint16.")
+            if size % np.dtype(dtype).itemsize:
+                raise UserError(
+                    f"{file} has {counted(size, 'byte')}, which is no whole number of {dtype} tokens "
+                    f"({np.dtype(dtype).itemsize} bytes each). Check data.dtype, and that the file is complete."
+                )
+            return Mapped.flat(file, np.dtype(dtype).newbyteorder("<"))
+        array = _map_npy(file, str(file))
+    if len(array.shape) != 1 or array.dtype.kind not in "iu":
+        raise UserError(
+            f"{file} holds {array.dtype.name} of shape {array.shape}, but tokens are one flat array of "
+            "integers. Save them so, or save ready-made rows of inputs and targets for data=arrays."
+        )
+    if dtype is not None and array.dtype.name != dtype:
+        raise UserError(f"{file} holds {array.dtype.name}, not data.dtype={dtype}. Set data.dtype=null.")
+    return array
+
+
+def _map_npy(file: Path, name: str) -> Mapped:
+    try:
+        return Mapped(np.lib.format.open_memmap(file, mode="r"))  # Never unpickles.
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{name} is not a whole .npy array of numbers ({error}). Save it again.") from None
+
+
+def arrays(
+    path: Paths, *, split: str, eval_fraction: float = 0.1, eval_path: Paths | None = None
+) -> Table | None:
+    """The arrays of an `.npz` file as fields, with one example in each row."""
+    check_split(split)
+    check_fraction(eval_fraction)
+    files, held_out = find_splits(path, eval_path, (".npz",))
+    if len(files) > 1 or len(held_out) > 1:
+        several = describe(max(files, held_out, key=len))
+        raise UserError(
+            f"data=arrays reads one .npz file a split, not {several}. Join them, or use a mixture."
+        )
+    file = held_out[0] if held_out and split == "eval" else files[0]
+    columns = _columns(file)
+    rows = len(next(iter(columns.values())))
+    spans = {split: range(rows)} if held_out else divide(rows, eval_fraction)
+    if not all(spans.values()):
+        raise UserError(
+            f"{file} is too short: it has {counted(rows, 'example')}. Add more, or set data.eval_fraction=0."
+        )
+    return Table(columns, spans[split]) if split in spans else None
+
+
+def _columns(file: Path) -> dict[str, Mapped]:
+    folder = cached("arrays", [file], None, lambda draft: _unpack(file, draft))
+    names = json.loads((folder / "names.json").read_text())
+    columns = {name: _map_npy(folder / f"{n}.npy", f"{name!r} in {file}") for n, name in enumerate(names)}
+    if not columns:
+        raise UserError(f"{file} is empty. Save arrays in it, as in numpy.savez(file, inputs=x, targets=y).")
+    if len({column.shape[:1] for column in columns.values()}) > 1 or not columns[names[0]].shape:
+        shapes = ", ".join(f"{name!r} is {column.shape}" for name, column in columns.items())
+        raise UserError(
+            f"The arrays in {file} must each have one row for each example, but {shapes}. "
+            "Keep only such arrays in it, and put held-out ones in another file, as data.eval_path."
+        )
+    return columns
+
+
+def _unpack(file: Path, folder: Path) -> None:
+    """An array inside a zip file cannot be mapped. The copies are numbered: a member's name is no path."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = archive.infolist()
+            size = sum(member.file_size for member in members)
+            if size > shutil.disk_usage(folder).free:
+                raise OSError(f"{file} unpacks to {counted(size, 'byte')}")
+            with progress("Unpacking", size) as advance:
+                for number, member in enumerate(members):
+                    with archive.open(member) as packed, (folder / f"{number}.npy").open("wb") as copy:
+                        while block := packed.read(1 << 20):
+                            advance(copy.write(block))
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise UserError(f"{file} is not a whole .npz file ({error}). Write it with numpy.savez.") from None
+    (folder / "names.json").write_text(
+        json.dumps([member.filename.removesuffix(".npy") for member in members])
+    )

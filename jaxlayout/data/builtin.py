@@ -1,0 +1,55 @@
+"""Sources that need no file."""
+
+import numpy as np
+
+from jaxlayout.data.items import Item
+from jaxlayout.data.options import check_count, check_split, counted
+from jaxlayout.data.shuffle import scramble
+from jaxlayout.data.windows import Windows, divide, windows
+
+
+def python_docs(*, split: str, length: int) -> Windows | None:
+    """The bytes of the language reference that `help()` shows: 0.5 MB, which differs by Python version."""
+    from pydoc_data.topics import topics
+
+    check_split(split)
+    check_count("length", length)
+    pages = dict.fromkeys(topics[name] for name in sorted(topics))  # A few topics share a page.
+    stream = np.frombuffer("\n".join(pages).encode(), np.uint8)
+    source = windows(stream, divide(len(stream), 0.05), split, length, 1, "Python's documentation")
+    if source is not None:
+        source.vocab_size, source.numbering = 256, "bytes"
+    return source
+
+
+def synthetic(
+    *, split: str, length: int, vocab_size: int, examples: int = 1_000_000, eval_examples: int = 64
+) -> "Walks | None":
+    """Made-up tokens, each 1 to 4 above the one before, so that the loss can fall to ln 4."""
+    check_split(split)
+    check_count("length", length)
+    check_count("vocab_size", vocab_size)
+    check_count("examples", examples)
+    check_count("eval_examples", eval_examples, least=0)
+    rows = range(eval_examples, eval_examples + examples) if split == "train" else range(eval_examples)
+    return Walks(rows, length, vocab_size) if rows else None
+
+
+class Walks:
+    """Random walks round the vocabulary, each a function of its row number."""
+
+    def __init__(self, rows: range, length: int, vocab_size: int) -> None:
+        self._rows = rows
+        self._places = np.arange(length + 1, dtype=np.uint64)
+        self.vocab_size = vocab_size
+        self.summary = f"{counted(len(rows), 'synthetic row')} of {length}"
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Item:
+        bits = scramble(scramble(np.zeros(1, np.uint64), self._rows[index]), self._places)
+        moves = bits % 4 + 1
+        moves[0] = bits[0] % self.vocab_size
+        tokens = (moves.cumsum() % self.vocab_size).astype(np.int32)
+        return {"inputs": tokens[:-1], "targets": tokens[1:].copy()}

@@ -1,0 +1,131 @@
+"""Folders that are built once, named by what they were built from, and never seen half-written."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from jaxlayout.data.files import reading
+from jaxlayout.errors import UserError, log
+
+_FORMAT = 1  # Raise it when the same input would give other files.
+_SIZES = "sizes.json"
+_LARGE_BYTES = 16 << 20
+
+
+def cache_folder() -> Path:
+    shared = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("JAXLAYOUT_CACHE") or Path(shared, "jaxlayout")).expanduser().absolute()
+
+
+def fingerprint(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def cached(kind: str, files: Sequence[Path], settings: Any, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` fills for the contents of `files` and for `settings`."""
+    stamps = [_stamp(file) for file in files]
+
+    def build_unchanged(folder: Path) -> None:
+        build(folder)
+        for file, stamp in zip(files, stamps, strict=True):
+            if _stamp(file) != stamp:
+                raise UserError(f"{file} changed while it was being read. Run again once it is complete.")
+
+    return _entry(kind, [[_digest(file) for file in files], settings], build_unchanged)
+
+
+def _entry(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
+    folder = cache_folder() / kind / fingerprint([_FORMAT, key])
+    if _is_whole(folder):
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not _is_whole(folder):  # Another process may have built it while we waited.
+                _publish(folder, build)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the data cache in {cache_folder()}: {error.strerror or error}. "
+            "Set JAXLAYOUT_CACHE to a writable folder with enough room."
+        ) from None
+    return folder
+
+
+def _publish(folder: Path, build: Callable[[Path], None]) -> None:
+    draft = folder.with_suffix(".partial")
+    for leftover in (draft, folder):  # From a killed build, or from a clean-up that took some of the files.
+        shutil.rmtree(leftover, ignore_errors=True)
+    draft.mkdir()
+    try:
+        build(draft)
+        (draft / _SIZES).write_text(json.dumps({file.name: file.stat().st_size for file in draft.iterdir()}))
+        for file in draft.iterdir():
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / _SIZES).read_text())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False
+
+
+def _stamp(file: Path) -> tuple[int, int, int, int]:
+    with reading(file):
+        status = file.stat()
+    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _digest(file: Path) -> str:
+    """The hash of a file's content. A large file is read again only after it has been touched."""
+
+    def compute() -> str:
+        with reading(file), file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+
+    def note(folder: Path) -> None:
+        (folder / "sha256").write_text(compute())
+
+    stamp = _stamp(file)
+    # A file written in the last moments could change again within the same tick of its timestamp.
+    if stamp[0] < _LARGE_BYTES or time.time_ns() - stamp[-1] < 2e9:
+        return compute()
+    return (_entry("digests", [str(file.resolve()), stamp], note) / "sha256").read_text()
+
+
+@contextlib.contextmanager
+def progress(action: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes the work just done: a bar on a terminal, else a line now and then."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    if console.is_terminal:
+        with Progress(console=console, transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(action, total=total)
+            yield lambda amount: bar.advance(task, amount)
+        return
+
+    done, next_report = 0, time.monotonic() + 1
+
+    def advance(amount: int) -> None:
+        nonlocal done, next_report
+        done += amount
+        if time.monotonic() > next_report:
+            next_report = time.monotonic() + 10
+            log.info("%s: %d%%", action, 100 * done // max(total, 1))
+
+    yield advance

@@ -1,0 +1,151 @@
+"""Documents, tokenised once into the cache and read from there through a memory map."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from jaxlayout.data.cache import cached, progress
+from jaxlayout.data.documents import Document, JsonLinesFormat, TextFormat
+from jaxlayout.data.files import describe
+from jaxlayout.data.mapped import Mapped
+from jaxlayout.data.options import check_name
+from jaxlayout.data.tokenizing import Bytes, Characters, Piece, Pretrained, TokenizerFiles
+from jaxlayout.errors import UserError
+
+Format = TextFormat | JsonLinesFormat
+
+SPAN = np.dtype([("start", "<i8"), ("scored", "<i8"), ("stop", "<i8")])
+"""A run of tokens. Those from `scored` on carry loss when they are predicted."""
+
+_BATCH_CHARACTERS = 1 << 19
+_BATCH_DOCUMENTS = 2048
+
+
+class Corpus:
+    def __init__(self, folder: Path, name: str) -> None:
+        facts = json.loads((folder / "corpus.json").read_text())
+        self.name = name
+        self.key = folder.name
+        self.tokens = Mapped.flat(folder / "tokens.bin", facts["dtype"])
+        self.documents = Mapped.flat(folder / "documents.bin", SPAN)
+        self.vocab_size: int = facts["vocab_size"]
+        self.numbering: str = facts["numbering"]
+        self.separator_length: int = facts["separator_length"]
+        self.documents_by_file: list[int] = facts["documents_by_file"]
+
+    def offset(self, document: int) -> int:
+        """The place of a document's first token."""
+        return int(self.documents[document]["start"]) if document < len(self.documents) else len(self.tokens)
+
+
+def tokenised(files: list[Path], form: Format, tokenizer: str | os.PathLike) -> Corpus:
+    name = os.fspath(tokenizer) if isinstance(tokenizer, os.PathLike) else tokenizer
+    check_name("tokenizer", name)
+    stored = None if name in ("bytes", "chars") else TokenizerFiles(name)
+
+    def build(folder: Path) -> None:
+        if stored:
+            _write(folder, files, form, Pretrained(stored))
+        else:
+            _write(folder, files, form, Characters(_alphabet(files, form)) if name == "chars" else Bytes())
+
+    settings = [dataclasses.asdict(form), [stored.digest, stored.end_token] if stored else name]
+    return Corpus(cached("tokens", files, settings, build), describe(files))
+
+
+def _size(files: list[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
+
+
+def _alphabet(files: list[Path], form: Format) -> set[str]:
+    alphabet: set[str] = set()
+    with progress("Listing characters", _size(files)) as advance:
+        for file in files:
+            for document in form.documents(file, advance):
+                alphabet.update(document.prompt)
+                for block in document.blocks:
+                    alphabet.update(block)
+    return alphabet
+
+
+def _write(folder: Path, files: list[Path], form: Format, tokenizer: Bytes) -> None:
+    dtype = np.min_scalar_type(max(tokenizer.vocab_size - 1, 0)).newbyteorder("<")
+    with (
+        (folder / "tokens.bin").open("wb") as tokens,
+        (folder / "documents.bin").open("wb") as documents,
+        progress("Tokenising", _size(files)) as advance,
+    ):
+        writer = _Writer(tokens, documents, tokenizer, dtype)
+        documents_by_file = [writer.add(form.documents(file, advance)) for file in files]
+        writer.flush()
+    if not writer.has_text:
+        raise UserError(f"{describe(files)} is empty: it has no text to train on. Check data.path.")
+    facts = {
+        "dtype": dtype.str,
+        "vocab_size": tokenizer.vocab_size,
+        "numbering": tokenizer.numbering,
+        "separator_length": len(tokenizer.separator),
+        "documents_by_file": documents_by_file,
+    }
+    (folder / "corpus.json").write_text(json.dumps(facts))
+
+
+class _Writer:
+    """Encodes a bounded batch of pieces at a time, and notes where each document lies."""
+
+    def __init__(self, tokens: BinaryIO, documents: BinaryIO, tokenizer: Bytes, dtype: np.dtype) -> None:
+        self._tokens, self._documents = tokens, documents
+        self._tokenizer, self._dtype = tokenizer, dtype
+        self._opening = np.array(tokenizer.opening, dtype)
+        self._ending = np.array(tokenizer.closing + tokenizer.separator, dtype)
+        self._queue: list[Piece | str] = []  # Pieces, and between them the names of SPAN's fields.
+        self._queued_characters = 0
+        self._written = 0
+        self.has_text = False
+
+    def add(self, documents: Iterable[Document]) -> int:
+        count = 0
+        for document in documents:
+            count += 1
+            for entry in self._entries(document):
+                self._queue.append(entry)
+                if isinstance(entry, Piece):
+                    self._queued_characters += len(entry.text)
+                    self.has_text = self.has_text or not entry.text.isspace()
+                if self._queued_characters > _BATCH_CHARACTERS or len(self._queue) > 4 * _BATCH_DOCUMENTS:
+                    self.flush()
+        return count
+
+    def _entries(self, document: Document) -> Iterator[Piece | str]:
+        yield "start"
+        if document.prompt:
+            yield Piece(document.prompt)
+        yield "scored"
+        yield from self._tokenizer.pieces(document.blocks)
+        yield "stop"
+
+    def flush(self) -> None:
+        encoded = iter(self._tokenizer.encode([entry for entry in self._queue if isinstance(entry, Piece)]))
+        places = []
+        for entry in self._queue:
+            if isinstance(entry, Piece):
+                self._append(next(encoded))
+                continue
+            if entry == "stop":
+                self._append(self._ending)
+            places.append(self._written)
+            if entry == "start":
+                self._append(self._opening)
+        self._documents.write(np.array(places, "<i8").tobytes())
+        self._queue.clear()
+        self._queued_characters = 0
+
+    def _append(self, ids: np.ndarray) -> None:
+        if len(ids):
+            self._tokens.write(ids.astype(self._dtype, copy=False).tobytes())
+            self._written += len(ids)

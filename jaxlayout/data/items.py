@@ -1,0 +1,121 @@
+"""What a source and its items must be, and how items become the arrays that JAX holds."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxlayout.errors import UserError
+
+Item = dict[str, np.ndarray]
+Field = tuple[tuple[int, ...], np.dtype]
+
+_NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
+_KINDS = {"b": "booleans", "i": "integers", "u": "integers", "f": "floats", "c": "complex numbers"}
+
+
+def count_examples(source: Any, name: str = "The data source") -> int:
+    """The length of a source, once it is known to be indexable and not empty."""
+    missing = [method for method in ("__len__", "__getitem__") if not hasattr(type(source), method)]
+    if missing:
+        raise UserError(
+            f"{name} ({type(source).__name__}) has no {' and no '.join(missing)}. A batch is looked up by "
+            "its step, so return a map-style dataset, not an iterator, a DataLoader or a streaming dataset."
+        )
+    if isinstance(source, Mapping) and any(isinstance(key, str) for key in source):
+        raise UserError(
+            f"{name} is a dict with the keys {list(source)[:8]}, not a sequence of examples. "
+            "Return one split's dataset, or a list with a dict for each example."
+        )
+    size = len(source)
+    if size == 0:
+        raise UserError(f"{name} is empty. Give it at least one example, or return None for no evaluation.")
+    return size
+
+
+def fetch(source: Any, indices: list[int]) -> list[Any]:
+    # A subclass that overrides only __getitem__ would be bypassed by an inherited __getitems__.
+    owner = next(cls for cls in type(source).__mro__ if "__getitem__" in vars(cls))
+    if vars(owner).get("__getitems__"):
+        return source.__getitems__(indices)
+    return [source[index] for index in indices]
+
+
+def as_arrays(item: Any, label: str) -> Item:
+    """An item's fields as NumPy arrays of numbers. `label` names the item in errors."""
+    if not isinstance(item, Mapping):
+        raise UserError(
+            f"{label} is a {type(item).__name__}, not a dict of arrays. "
+            "Name its parts, as in {'inputs': x, 'targets': y}."
+        )
+    if not item or not all(isinstance(name, str) for name in item):
+        raise UserError(f"{label} has the keys {list(item)[:8]}. It needs fields, named by strings.")
+    return {name: _as_array(value, name, label) for name, value in item.items()}
+
+
+def _as_array(value: Any, name: str, label: str) -> np.ndarray:
+    try:
+        array = _from_torch(value) if hasattr(value, "detach") else np.asarray(value)
+    except ValueError:
+        raise UserError(f"{label}: field {name!r} has rows of unequal length. Pad them to one.") from None
+    kind = array.dtype.kind
+    if kind in _KINDS or array.dtype.type.__module__ == "ml_dtypes":
+        return array
+    if kind in "SUT":
+        raise UserError(
+            f"{label}: field {name!r} is text, and a batch holds only numbers. "
+            "Tokenise it, or drop the field (in Hugging Face datasets, with remove_columns)."
+        )
+    raise UserError(
+        f"{label}: field {name!r} is not an array of numbers, but {repr(value)[:60]}. "
+        "Convert it to one, or drop the field."
+    )
+
+
+def _from_torch(tensor: Any) -> np.ndarray:
+    if str(tensor.dtype) == "torch.bfloat16":  # NumPy has no such type of its own.
+        import ml_dtypes
+
+        return tensor.float().numpy(force=True).astype(ml_dtypes.bfloat16)
+    return tensor.numpy(force=True)
+
+
+def held_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype that JAX holds an array of `dtype` in."""
+    return np.dtype(_NARROWED.get(dtype.name, dtype.newbyteorder("=")))
+
+
+def check_field(array: np.ndarray, field: Field, name: str, label: str) -> None:
+    shape, dtype = field
+    if array.shape != shape:
+        raise UserError(
+            f"{label}: field {name!r} has shape {array.shape}, but in item 0 it has {shape}. The step is "
+            "compiled for one shape: pad the items to it, or pack documents with data=jsonl."
+        )
+    if array.dtype == dtype or (array.dtype.kind in "iu" and dtype.kind in "iu"):
+        return
+    if held_dtype(array.dtype) != dtype:
+        raise UserError(
+            f"{label}: field {name!r} holds {_describe(array.dtype)}, but in item 0 it holds "
+            f"{_describe(dtype)}. Give the field one dtype in every item."
+        )
+
+
+def _describe(dtype: np.dtype) -> str:
+    return f"{_KINDS.get(dtype.kind, 'numbers')} ({dtype.name})"
+
+
+def narrow(rows: np.ndarray, dtype: np.dtype, name: str, indices: list[int]) -> np.ndarray:
+    """One field of the items at `indices`, in `dtype`. A value that does not fit is an error."""
+    if rows.dtype == dtype:
+        return rows
+    with np.errstate(over="ignore", invalid="ignore"):
+        held = rows.astype(dtype)
+    lost = held != rows if dtype.kind in "iu" else np.isfinite(rows) & ~np.isfinite(held)
+    if lost.any():
+        place = tuple(np.argwhere(lost)[0])
+        raise UserError(
+            f"Data item {indices[place[0]]}: field {name!r} holds {rows[place]}, which does not fit "
+            f"{dtype.name}, the dtype that JAX holds it in. Rescale or renumber the field, or drop it."
+        )
+    return held

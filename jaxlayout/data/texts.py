@@ -1,0 +1,96 @@
+"""Sources that read text: plain files and JSON Lines."""
+
+import os
+
+from jaxlayout.data.corpus import tokenised
+from jaxlayout.data.documents import JsonLinesFormat, TextFormat, codec_name
+from jaxlayout.data.files import Paths, find_splits
+from jaxlayout.data.options import check_count, check_fraction, check_name, check_split
+from jaxlayout.data.packing import Packed
+from jaxlayout.data.windows import Windows, divide, windows
+from jaxlayout.errors import UserError
+
+
+def text(
+    path: Paths,
+    *,
+    split: str,
+    length: int,
+    tokenizer: str | os.PathLike = "bytes",
+    eval_fraction: float = 0.1,
+    eval_path: Paths | None = None,
+    stride: int | None = None,
+    pack: bool = False,
+    encoding: str = "utf-8",
+) -> Windows | Packed | None:
+    """Text files as one stream cut into windows or, with `pack`, as one document each."""
+    check_split(split)
+    check_count("length", length)
+    check_fraction(eval_fraction)
+    if not isinstance(pack, bool):
+        raise UserError(f"data.pack must be true or false, not {pack!r}.")
+    if stride is not None:
+        check_count("stride", stride)
+        if pack:
+            raise UserError("Packed rows do not overlap. Set data.stride=null, or data.pack=false.")
+    files, held_out = find_splits(path, eval_path)
+    corpus = tokenised(files + held_out, TextFormat(codec_name(encoding)), tokenizer)
+
+    # In a stream the end token stands between files, so one file gives exactly what its tokenizer gives.
+    total = len(corpus.tokens) - (0 if pack else corpus.separator_length)
+    spans = divide(total, eval_fraction)
+    if held_out:
+        cut = corpus.offset(len(files))
+        spans = {"train": range(cut), "eval": range(cut, total)}
+    if pack:
+        return Packed(corpus, spans[split], length, split) if split in spans else None
+    source = windows(corpus.tokens, spans, split, length, stride, corpus.name)
+    if source is not None:
+        source.vocab_size, source.numbering = corpus.vocab_size, corpus.numbering
+    return source
+
+
+def jsonl(
+    path: Paths,
+    *,
+    split: str,
+    length: int,
+    tokenizer: str | os.PathLike = "bytes",
+    field: str = "text",
+    prompt: str | None = None,
+    completion: str | None = None,
+    eval_fraction: float = 0.1,
+    eval_path: Paths | None = None,
+    encoding: str = "utf-8",
+) -> Packed | None:
+    """A document on each line, packed: its `field`, or its `prompt` and `completion`, with loss on the latter."""
+    check_split(split)
+    check_count("length", length)
+    check_fraction(eval_fraction)
+    if (prompt is None) != (completion is None):
+        raise UserError("data.prompt and data.completion go together. Name both fields, or only data.field.")
+    if prompt is not None and field != "text":
+        raise UserError("Set either data.field, or data.prompt and data.completion, not both.")
+    for key, name in (
+        {"field": field} if prompt is None else {"prompt": prompt, "completion": completion}
+    ).items():
+        check_name(key, name)
+    files, held_out = find_splits(path, eval_path, (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz"))
+    form = JsonLinesFormat(codec_name(encoding), completion or field, prompt)
+    corpus = tokenised(files + held_out, form, tokenizer)
+
+    if held_out:
+        trained = sum(corpus.documents_by_file[: len(files)])
+    else:
+        trained = len(divide(len(corpus.documents), eval_fraction)["train"])
+        if trained == 0:
+            raise UserError(
+                f"{corpus.name} is too short: holding out data.eval_fraction={eval_fraction} of it leaves no "
+                "document to train on. Add documents, or set data.eval_fraction=0."
+            )
+    cut = corpus.offset(trained)
+    if split == "train":
+        return Packed(corpus, range(cut), length, split)
+    return (
+        Packed(corpus, range(cut, len(corpus.tokens)), length, split) if held_out or eval_fraction else None
+    )

@@ -1,0 +1,195 @@
+"""Text to token ids, a piece at a time: bytes, characters, or a Hugging Face tokenizer."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxlayout.data.cache import fingerprint
+from jaxlayout.data.files import reading
+from jaxlayout.errors import UserError, suggestion
+
+_WORD_END = re.compile(r"(?<=[^\W\d])(?=\W)")
+_CONTEXT = 256
+
+
+class Piece(NamedTuple):
+    text: str
+    context: str = ""
+    """What came just before, where a document was cut."""
+
+
+class Bytes:
+    """UTF-8 bytes. The other tokenizers have the same members."""
+
+    vocab_size = 256
+    numbering = "bytes"
+    """Equal for tokenizers that give each id the same meaning."""
+    opening: tuple[int, ...] = ()
+    closing: tuple[int, ...] = ()
+    separator: tuple[int, ...] = ()
+    """Ends a document, where the tokenizer does not itself close one."""
+
+    def pieces(self, blocks: Iterable[str]) -> Iterator[Piece]:
+        return map(Piece, blocks)
+
+    def encode(self, pieces: list[Piece]) -> list[np.ndarray]:
+        return [np.frombuffer(piece.text.encode(), np.uint8) for piece in pieces]
+
+
+class Characters(Bytes):
+    def __init__(self, alphabet: set[str]) -> None:
+        points = sorted(map(ord, alphabet))
+        self._ids = np.zeros(max(points, default=0) + 1, np.uint32)
+        self._ids[points] = np.arange(len(points))
+        self.vocab_size = len(points)
+        self.numbering = fingerprint(points)
+
+    def encode(self, pieces: list[Piece]) -> list[np.ndarray]:
+        return [self._ids[np.frombuffer(piece.text.encode("utf-32-le"), "<u4")] for piece in pieces]
+
+
+class TokenizerFiles:
+    """A tokenizer.json and what the files beside it say of the end token. Loads nothing until asked."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        file = _locate(name, "tokenizer.json")
+        if file is None:
+            raise UserError(
+                f"data.tokenizer={name} has no tokenizer.json. To write one, load it with "
+                "transformers.AutoTokenizer and call save_pretrained."
+            )
+        self.file = file
+        with reading(file):
+            self.digest = hashlib.sha256(file.read_bytes()).hexdigest()
+        self.end_token = self._setting("tokenizer_config.json", "eos_token")
+        if self.end_token is None:
+            self.end_token = self._setting("config.json", "eos_token_id")
+
+    def _setting(self, file_name: str, key: str) -> str | int | None:
+        file = self.file.with_name(file_name) if _is_local(self.name) else _locate(self.name, file_name)
+        if file is None or not file.is_file():
+            return None
+        try:
+            with reading(file):
+                value = json.loads(file.read_bytes()).get(key)
+        except (ValueError, AttributeError):
+            raise UserError(f"{file} is not a JSON object. Save the tokenizer again.") from None
+        if isinstance(value, list):
+            value = value[0] if value else None
+        return value.get("content") if isinstance(value, dict) else value
+
+
+def _is_local(name: str) -> bool:
+    return Path(name).expanduser().exists()
+
+
+def _locate(name: str, file_name: str) -> Path | None:
+    path = Path(name).expanduser()
+    if _is_local(name):
+        file = path / file_name if path.is_dir() else path
+        return file if file.is_file() else None
+    problem = f"data.tokenizer={name} is not bytes, chars, a file or a folder"
+    if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise UserError(f"{problem}. Check the path.")
+    if name.lower() in ("byte", "bytes", "char", "chars", "character", "characters"):
+        raise UserError(f"{problem}. {suggestion(name.lower(), ['bytes', 'chars'])}")
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError:
+        raise UserError(f"{problem}. For a hub id, run: pip install 'jaxlayout[hf]'") from None
+    try:
+        return Path(hf_hub_download(name, file_name))
+    except Exception as error:  # The hub's errors, and its HTTP library's, share no other base.
+        offline = isinstance(error, errors.LocalEntryNotFoundError)
+        if isinstance(error, errors.EntryNotFoundError) and not offline:
+            return None
+        if offline and _known_absent(name, file_name):
+            return None
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise UserError(f"{problem}, and the Hugging Face hub did not supply {file_name}: {reason}") from None
+
+
+def _known_absent(name: str, file_name: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return not isinstance(try_to_load_from_cache(name, file_name), str | None)
+
+
+class Pretrained(Bytes):
+    def __init__(self, files: TokenizerFiles) -> None:
+        self._name = files.name
+        self._tokenizer = _load(files.file)
+        vocabulary = self._tokenizer.get_vocab()
+        self.vocab_size = max(vocabulary.values(), default=-1) + 1
+        self.numbering = fingerprint(sorted(vocabulary.items()))
+
+        # Special tokens belong round a document, not round each piece of it.
+        bare, wrapped = self._ids(["a"])[0], self._ids(["a"], special=True)[0]
+        at = next((at for at in range(len(wrapped)) if wrapped[at : at + len(bare)] == bare), 0)
+        self.opening, self.closing = tuple(wrapped[:at]), tuple(wrapped[at + len(bare) :])
+        end = vocabulary.get(files.end_token) if isinstance(files.end_token, str) else files.end_token
+        if isinstance(end, int) and 0 <= end < self.vocab_size and not self.closing:
+            self.separator = (end,)
+
+    def _ids(self, texts: list[str], special: bool = False) -> list[list[int]]:
+        encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
+        try:
+            return [encoding.ids for encoding in encode(texts, add_special_tokens=special)]
+        except Exception as error:  # tokenizers raises bare Exceptions.
+            raise UserError(f"data.tokenizer={self._name} cannot encode this corpus: {error}") from None
+
+    def pieces(self, blocks: Iterable[str]) -> Iterator[Piece]:
+        """Cuts only where no token straddles, so that the ids are those of the document encoded whole."""
+        held = Piece("")
+        for block in blocks:
+            if not held.text:
+                held = Piece(block)
+                continue
+            text = held.text + block
+            cut = self._safe_cut(text, len(held.text))
+            yield Piece(text[: cut or len(held.text)], held.context)
+            held = Piece(text[cut:], text[max(cut - _CONTEXT, 0) : cut]) if cut else Piece(block)
+        if held.text:
+            yield held
+
+    def _safe_cut(self, text: str, near: int) -> int | None:
+        ends = [match.start() for match in _WORD_END.finditer(text, max(near - 4 * _CONTEXT, 1), near)]
+        for cut in reversed(ends or range(max(near - _CONTEXT, 1), near)):
+            start = max(cut - _CONTEXT, 0)
+            before, across = self._ids([text[start:cut], text[start : cut + _CONTEXT]])
+            if across[: len(before)] == before:
+                return cut
+        return None
+
+    def encode(self, pieces: list[Piece]) -> list[np.ndarray]:
+        # Some tokenizers treat the start of their input specially, so a context is encoded and dropped.
+        whole = self._ids([piece.context + piece.text for piece in pieces])
+        contexts = iter(self._ids([piece.context for piece in pieces if piece.context]))
+        return [
+            np.array(ids[len(next(contexts)) if piece.context else 0 :], np.uint32)
+            for piece, ids in zip(pieces, whole, strict=True)
+        ]
+
+
+def _load(file: Path) -> Any:
+    try:
+        from tokenizers import Tokenizer
+    except ImportError:
+        raise UserError("This data.tokenizer needs a library. Run: pip install 'jaxlayout[hf]'") from None
+    # A tokenizer.json may ask for truncation and padding, which would cut and fill documents unseen.
+    try:
+        tokenizer: Any = Tokenizer.from_file(str(file))
+        if hasattr(tokenizer, "compile"):  # tokenizers 1.0
+            tokenizer.truncation = tokenizer.padding = None
+            return tokenizer.compile()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+    except Exception as error:  # tokenizers raises bare Exceptions.
+        raise UserError(f"{file} is not a tokenizer.json that tokenizers can read: {error}") from None
+    return tokenizer
