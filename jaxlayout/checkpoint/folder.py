@@ -1,0 +1,58 @@
+"""The checkpoints of a run folder. With several processes, only one calls the functions that change it."""
+
+import itertools
+import re
+
+from etils import epath
+
+from jaxlayout.checkpoint import storage
+from jaxlayout.checkpoint.storage import PathLike
+from jaxlayout.errors import UserError
+
+_STEP = "(?:0|[1-9][0-9]*)"
+
+
+def step_path(run_dir: PathLike, step: int) -> epath.Path:
+    return storage.absolute(run_dir) / "checkpoints" / str(step)
+
+
+def steps(run_dir: PathLike) -> list[int]:
+    """The steps whose save was finished, oldest first."""
+    return sorted(int(path.name) for path in _folders(run_dir, _STEP) if storage.is_whole(path))
+
+
+def prune(run_dir: PathLike, keep: int | None) -> None:
+    """Removes all but the newest `keep` checkpoints. None keeps them all."""
+    if keep is not None and keep < 1:
+        raise UserError(
+            f"checkpoint.keep is {keep}, which would remove every checkpoint. Set it to 1 or more."
+        )
+    for step in steps(run_dir)[:-keep] if keep else []:
+        with storage.writing(step_path(run_dir, step)):
+            storage.remove(step_path(run_dir, step))
+
+
+def set_aside(path: PathLike) -> epath.Path:
+    """Renames a damaged checkpoint so that it is neither resumed nor pruned. Returns where it now is."""
+    path = storage.absolute(path)
+    if not storage.is_local(path):
+        raise UserError(
+            f"Setting {path} aside needs a local disk. Move it elsewhere yourself, and run again."
+        )
+    names = (f"{path.name}.damaged" + f"-{n}" * (n > 1) for n in itertools.count(1))
+    with storage.writing(path):
+        return path.rename(next(path.parent / name for name in names if not (path.parent / name).exists()))
+
+
+def clear_unfinished(run_dir: PathLike) -> None:
+    """Removes what killed saves and removals left. No save may be in progress."""
+    for path in _folders(run_dir, rf"{_STEP}(?:\.[0-9a-f]{{8}}{re.escape(storage.UNFINISHED)})?"):
+        if not storage.is_whole(path):
+            with storage.writing(path):
+                storage.remove(path)
+
+
+def _folders(run_dir: PathLike, pattern: str) -> list[epath.Path]:
+    parent = step_path(run_dir, 0).parent
+    children = parent.iterdir() if parent.is_dir() else ()
+    return [child for child in children if re.fullmatch(pattern, child.name) and child.is_dir()]

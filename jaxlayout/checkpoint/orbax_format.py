@@ -1,0 +1,271 @@
+"""Orbax's metadata files. Their format is private, so only this file knows it, and contract tests hold it."""
+
+import base64
+import contextlib
+import functools
+import json
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+import tensorstore as ts
+from etils import epath
+
+from jaxlayout.checkpoint import storage
+from jaxlayout.checkpoint.contents import Contents, Node, StoredArray
+from jaxlayout.checkpoint.storage import Damaged
+from jaxlayout.errors import UserError, printable
+
+HEADER_FILE = "_CHECKPOINT_METADATA"
+TREE_FILE = "_METADATA"
+_SHARDING_FILE = "_sharding"
+_STRINGS_FILE = "_strings.json"
+_ARRAYS_FOLDER = "array_metadatas"
+_OCDBT_FILE = "manifest.ocdbt"
+_HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
+_SEQUENCE, _DICT = 1, 2
+_EMPTY_KINDS = ("None", "Dict", "List", "Tuple", "NamedTuple")
+JAX_ARRAY, SCALAR, NONE = "jax.Array", "scalar", "None"
+
+
+@dataclass(frozen=True)
+class Opened:
+    contents: Contents
+    stores: dict[str, ts.TensorStore]
+    gaps_are_zeros: bool
+    """Old versions of Orbax left out chunks of zeros, so there a lost chunk cannot be told from one."""
+
+
+def is_checkpoint(path: epath.Path) -> bool:
+    return (path / HEADER_FILE).exists() or _is_tree(path)
+
+
+def _is_tree(path: epath.Path) -> bool:
+    return any((path / name).exists() for name in (TREE_FILE, _OCDBT_FILE, _SHARDING_FILE, _ARRAYS_FOLDER))
+
+
+def find_items(path: epath.Path, depth: int = 2) -> list[str]:
+    """The folders that hold a tree. Some handlers keep theirs one level further down."""
+    if _is_tree(path):
+        return [""]
+    folders = sorted(child for child in path.iterdir() if child.is_dir()) if depth else []
+    return [f"{f.name}/{item}".rstrip("/") for f in folders for item in find_items(f, depth - 1)]
+
+
+def nodes_of(tree: Any) -> Iterator[tuple[Node, Any]]:
+    """The leaves and the empty nodes of a live tree, as Orbax would record them."""
+    flat, _ = jax.tree_util.tree_flatten_with_path(tree, is_leaf=lambda node: not _has_children(node))
+    for path, value in flat:
+        names = [jax.tree_util.keystr((key,), simple=True) for key in path]
+        listed = [isinstance(k, jax.tree_util.SequenceKey | jax.tree_util.FlattenedIndexKey) for k in path]
+        keys = tuple(int(name) if in_list else name for name, in_list in zip(names, listed, strict=True))
+        if jax.tree.leaves(value):
+            yield Node("", keys, JAX_ARRAY), value
+        else:
+            yield Node("", keys, {dict: "Dict", list: "List", tuple: "Tuple"}.get(type(value), NONE)), None
+
+
+def _has_children(node: Any) -> bool:
+    return bool(jax.tree.structure(node, is_leaf=lambda child: child is not node).children())
+
+
+@contextlib.contextmanager
+def _parsing(checkpoint: epath.Path, file: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise Damaged(checkpoint, f"{file} is missing") from error
+    except OSError as error:
+        raise UserError(printable(f"Cannot read {file} in {checkpoint}: {error}")) from error
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise Damaged(
+            checkpoint, f"{file} is not valid metadata ({type(error).__name__}: {error})"
+        ) from error
+
+
+def read(path: epath.Path, items: Sequence[str], prefixed: bool) -> Opened:
+    contents = Contents(prefixed=prefixed)
+    if (path / HEADER_FILE).exists():
+        with _parsing(path, HEADER_FILE):
+            header = contents.header = json.loads((path / HEADER_FILE).read_bytes())
+            handlers = header.get("item_handlers")
+        for name in handlers if isinstance(handlers, dict) else [TREE_FILE] * (not items):
+            if not (path / name).exists():
+                raise Damaged(path, f"{name} is missing")
+    stores: dict[str, ts.TensorStore] = {}
+    gaps = [_read_tree(path, item, contents, stores) for item in items]
+    return Opened(contents, stores, any(gaps))
+
+
+def _read_tree(path: epath.Path, item: str, contents: Contents, stores: dict[str, ts.TensorStore]) -> bool:
+    folder, beside = path / item, Node(item, (), "").beside
+    with _parsing(path, beside(TREE_FILE)):
+        tree = json.loads((folder / TREE_FILE).read_bytes())
+        nodes = [_node(path, item, entry) for entry in tree["tree_metadata"].values()]
+    contents.items[item] = tree.get("custom_metadata")
+    named = {"/".join([*[item] * contents.prefixed, *map(str, node.keys)]): node for node in nodes}
+    if len(named) < len(nodes):
+        raise UserError(f"Two values in {folder} have the same path, because a key contains '/'. Rename it.")
+    contents.empties |= {key: node for key, node in named.items() if node.kind in _EMPTY_KINDS}
+    if texts := {key: node for key, node in named.items() if node.kind == "string"}:
+        with _parsing(path, beside(_STRINGS_FILE)):
+            strings = json.loads((folder / _STRINGS_FILE).read_bytes())
+            contents.strings |= {key: (node, strings[node.name]) for key, node in texts.items()}
+    arrays = {key: node for key, node in named.items() if node.kind not in (*_EMPTY_KINDS, "string")}
+    if clashes := name_clashes(arrays):
+        raise Damaged(path, *(f"{clash} were written over each other" for clash in clashes))
+
+    gaps_are_zeros = not tree.get("store_array_data_equal_to_fill_value", False)
+    base = storage.kvstore(folder)
+    if tree.get("use_ocdbt") or (tree.get("use_ocdbt") is None and (folder / _OCDBT_FILE).exists()):
+        base = {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#index", "path": ""}
+    context = ts.Context({"cache_pool#index": {"total_bytes_limit": 32 << 20}})
+    spec = {"driver": "zarr3" if tree.get("use_zarr3") else "zarr", "fill_missing_data_reads": gaps_are_zeros}
+    opening = {}
+    for key, node in arrays.items():
+        with storage.reading(path, key):
+            located = spec | {"kvstore": base | {"path": f"{base['path']}{node.name}/"}}
+            opening[key] = ts.open(located, read=True, context=context)
+    impls, shardings = _key_impls(path, item), _shardings(path, item)
+    for key, node in arrays.items():
+        with storage.reading(path, key):
+            store = stores[key] = opening[key].result()
+        dtype, shape = store.dtype.numpy_dtype, tuple(store.shape)
+        chunk = tuple(store.chunk_layout.read_chunk.shape or ())
+        mesh, axes = shardings.get(node.name, ({}, ()))
+        array = StoredArray(key, node, shape, dtype.name, shape, dtype, chunk, mesh=mesh, spec=axes)
+        if impl := impls.get(node.name):
+            array = replace(array, shape=shape[:-1], dtype=_key_dtype(impl), key_impl=impl)
+        contents.arrays[key] = array
+    return gaps_are_zeros
+
+
+def _node(path: epath.Path, item: str, entry: dict[str, Any]) -> Node:
+    keys = [int(k["key"]) if k["key_type"] == _SEQUENCE else str(k["key"]) for k in entry["key_metadata"]]
+    node = Node(item, tuple(keys), entry["value_metadata"]["value_type"])
+    if node.kind not in _EMPTY_KINDS:
+        if entry["value_metadata"]["skip_deserialize"]:
+            raise UserError(
+                f"{path} is in Orbax's retired msgpack form. Load it and save it again with Orbax."
+            )
+        if node.kind != "string":
+            check_name(node)
+    return node
+
+
+def check_name(node: Node) -> None:
+    if {"", ".", ".."} & set(node.name.split("/")) or "\0" in node.name:
+        raise UserError(
+            f"The array name {node.name!r} does not name a folder inside a checkpoint. Rename it."
+        )
+
+
+def name_clashes(nodes: dict[str, Node]) -> list[str]:
+    """Orbax joins keys with dots, so `a.b` and `a/b` get one name."""
+    by_name: dict[str, list[str]] = {}
+    for path, node in nodes.items():
+        by_name.setdefault(node.folder, []).append(path)
+    return [" and ".join(paths) for paths in by_name.values() if len(paths) > 1]
+
+
+@functools.cache
+def _key_dtype(impl: str) -> str:
+    try:
+        return str(jax.random.key_dtype(impl))
+    except ValueError:  # A custom implementation, or one from a newer JAX.
+        return f"key<{impl}>"
+
+
+def _key_impls(path: epath.Path, item: str) -> dict[str, str]:
+    folder = path / item / _ARRAYS_FOLDER
+    files = sorted(folder.glob("process_*")) if folder.exists() else []
+    if not files:
+        return {}
+    with _parsing(path, Node(item, (), "").beside(f"{_ARRAYS_FOLDER}/{files[0].name}")):
+        entries = [entry["array_metadata"] for entry in json.loads(files[0].read_bytes())["array_metadatas"]]
+        impls = {e["param_name"]: (e.get("ext_metadata") or {}).get("random_key_impl") for e in entries}
+        return {name: str(impl) for name, impl in impls.items() if impl}
+
+
+def _shardings(path: epath.Path, item: str) -> dict[str, tuple[dict[str, int], tuple[tuple[str, ...], ...]]]:
+    if not (path / item / _SHARDING_FILE).exists():
+        return {}
+    found = {}
+    with _parsing(path, Node(item, (), "").beside(_SHARDING_FILE)):
+        for encoded, text in json.loads((path / item / _SHARDING_FILE).read_bytes()).items():
+            sharding = json.loads(text) if text else {}
+            if "partition_spec" in sharding:
+                mesh = dict(zip(map(str, sharding["axis_names"]), map(int, sharding["shape"]), strict=True))
+                spec = tuple(
+                    (a,) if isinstance(a, str) else tuple(a or ()) for a in sharding["partition_spec"]
+                )
+                if any(mesh[axis] < 1 for axes in spec for axis in axes):
+                    raise ValueError("a mesh axis has no devices")
+                with contextlib.suppress(ValueError):  # Early versions did not encode the name.
+                    encoded = base64.urlsafe_b64decode(encoded).decode()
+                found[encoded] = mesh, spec
+    return found
+
+
+def files(contents: Contents, device_ids: Sequence[int] | None) -> dict[str, bytes]:
+    """The files that make plain zarr 3 arrays an Orbax checkpoint.
+
+    Without `device_ids`, a restore that is given no shardings spreads the mesh over all of its devices.
+    """
+    now = time.time_ns()
+    fresh = {"item_handlers": _HANDLER, "metrics": {}, "performance_metrics": {}, "custom_metadata": {}}
+    documents: dict[str, Any] = {}
+    if contents.header is not None or "" in contents.items:
+        header = contents.header or fresh
+        documents[HEADER_FILE] = header | {"init_timestamp_nsecs": now, "commit_timestamp_nsecs": now}
+    for item, custom_metadata in contents.items.items():
+        beside = Node(item, (), "").beside
+        nodes = [node for node in contents.nodes().values() if node.item == item]
+        nodes.sort(key=lambda node: [(isinstance(key, str), key) for key in node.keys])
+        arrays = [a for a in contents.arrays.values() if a.node.item == item and a.node.kind == JAX_ARRAY]
+        documents[beside(TREE_FILE)] = {
+            "tree_metadata": {str(tuple(map(str, node.keys))): _entry(node) for node in nodes},
+            "use_ocdbt": False,
+            "use_zarr3": True,
+            "store_array_data_equal_to_fill_value": True,
+            "custom_metadata": custom_metadata,
+        }
+        if strings := {node.name: text for node, text in contents.strings.values() if node.item == item}:
+            documents[beside(_STRINGS_FILE)] = strings
+        if arrays:
+            described = [{"array_metadata": _array_entry(array)} for array in arrays]
+            documents[beside(f"{_ARRAYS_FOLDER}/process_0")] = {"array_metadatas": described}
+            documents[beside(_SHARDING_FILE)] = {
+                base64.urlsafe_b64encode(a.node.name.encode()).decode(): _sharding(a, device_ids)
+                for a in arrays
+            }
+    return {name: json.dumps(document).encode() for name, document in documents.items()}
+
+
+def _entry(node: Node) -> dict[str, Any]:
+    keys = [{"key": str(key), "key_type": _SEQUENCE if isinstance(key, int) else _DICT} for key in node.keys]
+    value = {"value_type": node.kind, "skip_deserialize": node.kind in _EMPTY_KINDS}
+    return {"key_metadata": keys, "value_metadata": value}
+
+
+def _array_entry(array: StoredArray) -> dict[str, Any]:
+    typed = {"random_key_impl": array.key_impl} if array.key_impl and not array.custom_key else None
+    chunk = array.chunk
+    return {"param_name": array.node.name, "write_shape": chunk, "chunk_shape": chunk, "ext_metadata": typed}
+
+
+def _sharding(array: StoredArray, device_ids: Sequence[int] | None) -> str:
+    sharding: dict[str, Any] = {
+        "sharding_type": "NamedSharding",
+        "shape": list(array.mesh.values()),
+        "axis_names": list(array.mesh),
+        "axis_types": ["AxisType.Auto"] * len(array.mesh),
+        "partition_spec": [axes[0] if len(axes) == 1 else axes or None for axes in array.spec],
+    }
+    if device_ids is not None:
+        devices = np.array([{"id": i} for i in device_ids]).reshape(sharding["shape"])
+        sharding["device_mesh"] = {"mesh": devices.tolist()}
+    return json.dumps(sharding)

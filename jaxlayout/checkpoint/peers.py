@@ -1,0 +1,68 @@
+"""Lets the processes of a run agree on a save or a restore, from any thread.
+
+A collective would not do: one launched in the background can deadlock with the training step's own. These
+messages go through the key-value store of `jax.distributed`.
+"""
+
+import itertools
+import json
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxlayout.checkpoint.storage import Damaged
+from jaxlayout.errors import UserError
+
+_PATIENCE_MS = 6 * 3600 * 1000  # For a slow peer. A dead one ends the run through JAX's heartbeat.
+_numbers = itertools.count()
+
+
+class Peers:
+    """One operation that every process takes part in. All must create theirs in the same order."""
+
+    def __init__(self) -> None:
+        self._prefix = f"jaxlayout/checkpoint/{next(_numbers)}"
+        self._rounds = itertools.count()
+
+    def together(self, each: Callable[[], Any], then: Callable[[list[Any]], Any] = lambda _: None) -> Any:
+        """Runs `each` everywhere, then `then` on process 0 with all the results, and shares what that returns.
+
+        Results are JSON. If either fails anywhere, every process raises.
+        """
+        if jax.process_count() == 1:
+            return then([each()])
+        from orbax.checkpoint import multihost
+
+        client, key = multihost.get_jax_distributed_client(), f"{self._prefix}/{next(self._rounds)}"
+
+        def take(name: str) -> dict[str, Any]:
+            message = client.blocking_key_value_get(f"{key}/{name}", _PATIENCE_MS)
+            client.key_value_delete(f"{key}/{name}")
+            return json.loads(message)
+
+        outcome, others = _attempt(each), range(1, jax.process_count())
+        if jax.process_index() == 0:
+            outcomes = [outcome, *(take(f"from/{process}") for process in others)]
+            failures = [outcome for outcome in outcomes if "value" not in outcome]
+            outcome = failures[0] if failures else _attempt(lambda: then([o["value"] for o in outcomes]))
+            for process in others:
+                client.key_value_set(f"{key}/to/{process}", json.dumps(outcome))
+        else:
+            client.key_value_set(f"{key}/from/{jax.process_index()}", json.dumps(outcome))
+            outcome = take(f"to/{jax.process_index()}")
+        if "damaged" in outcome:
+            raise Damaged(*outcome["damaged"])
+        if "error" in outcome:
+            raise UserError(outcome["error"])
+        return outcome["value"]
+
+
+def _attempt(job: Callable[[], Any]) -> dict[str, Any]:
+    try:
+        return {"value": job()}
+    except Damaged as error:
+        return {"damaged": [str(error.checkpoint), *error.problems]}
+    except Exception as error:  # Whatever it is, the others must not wait for this process.
+        cause = str(error) if isinstance(error, UserError) else repr(error)
+        return {"error": f"Process {jax.process_index()}: {cause}"}

@@ -1,0 +1,168 @@
+"""Saves the state of a run in the background."""
+
+import atexit
+import json
+import math
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from jaxlayout.checkpoint import boxes, orbax_format, storage, workers
+from jaxlayout.checkpoint.boxes import Box
+from jaxlayout.checkpoint.contents import Contents, Node, StoredArray
+from jaxlayout.checkpoint.peers import Peers
+from jaxlayout.checkpoint.storage import PathLike
+from jaxlayout.checkpoint.writer import Checksums, Writer, check_storable
+from jaxlayout.errors import UserError, printable
+from jaxlayout.layout.record import Layout
+
+_Shards = list[tuple[str, Box, Any]]
+_IN_FLIGHT_BYTES = 256 << 20
+
+
+class Saver:
+    """Writes one checkpoint at a time. With several processes, all of them make the same calls to `save`."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._error: Exception | None = None
+
+    def save(self, path: PathLike, tree: Any, *, layout: Layout, step: int, run: dict[str, Any]) -> None:
+        """Waits for the save before, takes the arrays off the devices, and returns. They may then be donated."""
+        self.wait()
+        contents, shards = _describe(tree, layout)
+        check_storable(contents)
+        record = {"step": int(step), "run": json.loads(json.dumps(run)), "foreign": False}
+        for _, _, data in shards:
+            if isinstance(data, jax.Array):
+                data.copy_to_host_async()
+        shards = [(name, box, _on_host(data)) for name, box, data in shards]
+        size = math.prod(layout.mesh.values())
+        device_ids = [device.id for device in jax.devices()[:size]] if size < jax.device_count() else None
+        peers, folder = Peers(), storage.absolute(path)
+
+        def work() -> None:
+            try:
+                _write(folder, contents, shards, record | {"layout": layout.to_stored()}, device_ids, peers)
+            except Exception as error:
+                self._error = error
+
+        self._thread = threading.Thread(target=work, name="jaxlayout-save", daemon=True)
+        self._thread.start()
+        atexit.register(self.wait)
+
+    def wait(self) -> None:
+        """Returns once the last save is whole on disk, or raises what stopped it."""
+        if self._thread:
+            self._thread.join()
+            self._thread = None
+            atexit.unregister(self.wait)
+        self.poll()
+
+    def poll(self) -> None:
+        """Raises what stopped the last save, if it has failed by now."""
+        if self._error:
+            error, self._error = self._error, None
+            raise error
+
+    def close(self) -> None:
+        self.wait()
+
+
+def _describe(tree: Any, layout: Layout) -> tuple[Contents, _Shards]:
+    contents, shards = Contents(items={"": None}), []
+    for number, (node, value) in enumerate(orbax_format.nodes_of(tree)):
+        path = "/".join(map(str, node.keys))
+        if value is None:
+            contents.empties[path] = node
+            continue
+        if path not in layout.arrays or path in contents.arrays:
+            raise UserError(
+                printable(f"Cannot save {path}: the layout must have exactly one array of that path.")
+            )
+        array, data = _stored_array(path, node, value)
+        contents.arrays[path] = replace(array, mesh=dict(layout.mesh), spec=layout.arrays[path].spec)
+        shards += [(path, box, part) for box, part in _own_shards(data, number)]
+    return contents, shards
+
+
+def _stored_array(path: str, node: Node, value: Any) -> tuple[StoredArray, Any]:
+    value = value if isinstance(value, jax.Array) else np.asarray(value)
+    is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    data = jax.random.key_data(value) if is_key else value
+    shard = data.sharding.shard_shape(data.shape) if isinstance(data, jax.Array) else data.shape
+    chunk = boxes.chunk_shape(data.shape, shard, data.dtype.itemsize, boxes.CHUNK_BYTES)
+    array = StoredArray(path, node, value.shape, str(value.dtype), data.shape, data.dtype, chunk)
+    if is_key:
+        impl = jax.random.key_impl(value)
+        array = replace(array, key_impl=str(impl), custom_key=not isinstance(impl, str))
+    return array, data
+
+
+def _own_shards(data: Any, number: int) -> Iterator[tuple[Box, Any]]:
+    """The shards that this process writes. Replicas take turns by array, so that all hosts share the work."""
+    if not data.size or (getattr(data, "is_fully_addressable", True) and jax.process_index() != 0):
+        return
+    if not isinstance(data, jax.Array):
+        yield boxes.whole(data.shape), data.copy()
+        return
+    replicas = data.sharding.num_devices * math.prod(data.sharding.shard_shape(data.shape)) // data.size
+    for shard in data.addressable_shards:
+        if shard.replica_id == number % replicas:
+            yield boxes.from_slices(shard.index, data.shape), shard.data
+
+
+def _on_host(data: Any) -> np.ndarray:
+    # On CPU this is a view, and while it lives the runtime gives a donating step a new buffer instead.
+    # An accelerator's runtime makes no such promise for a view of pinned memory.
+    if isinstance(data, jax.Array) and data.sharding.memory_kind == "pinned_host":
+        return np.array(data)
+    return np.asarray(data)
+
+
+def _write(
+    path: epath.Path,
+    contents: Contents,
+    shards: _Shards,
+    record: dict[str, Any],
+    device_ids: list[int] | None,
+    peers: Peers,
+) -> None:
+    def stage(_: object) -> str:
+        with storage.writing(path):
+            return str(storage.stage(path))
+
+    def chunks(writer: Writer) -> Iterator[tuple[int, Any]]:
+        while shards:
+            name, box, data = shards.pop()  # So that each shard's memory is freed once it is written.
+            for position, piece in boxes.pieces(box, contents.arrays[name].chunk):
+                part = data[boxes.index(piece, box)]
+                yield 2 * part.nbytes, partial(writer.write_chunk, name, position, piece, part)
+
+    def write_shards() -> Checksums:
+        with storage.writing(path):
+            writers.append(Writer(staging, contents))
+            workers.run_all(chunks(writers[0]), _IN_FLIGHT_BYTES, threads=16)
+        return {name: found for name, found in writers[0].checksums.items() if found}
+
+    def commit(receipts: list[Checksums]) -> None:
+        for receipt in receipts[1:]:
+            for name, found in receipt.items():
+                writers[0].checksums[name] |= {int(number): crc for number, crc in found.items()}
+        with storage.writing(path):
+            writers[0].commit(path, record, device_ids, copied={})
+
+    writers: list[Writer] = []
+    staging = epath.Path(peers.together(lambda: None, stage))
+    try:
+        peers.together(write_shards, commit)
+    except UserError:
+        if jax.process_index() == 0:
+            storage.abandon(staging)
+        raise

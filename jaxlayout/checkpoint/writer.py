@@ -1,0 +1,105 @@
+"""Writes a checkpoint: zarr 3 arrays with a CRC-32C in each chunk, then Orbax's metadata and the seal."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+from etils import epath
+
+from jaxlayout.checkpoint import boxes, orbax_format, seal, storage
+from jaxlayout.checkpoint.boxes import Box, Shape
+from jaxlayout.checkpoint.contents import Contents, StoredArray
+from jaxlayout.errors import UserError, printable
+
+Checksums = dict[str, dict[int, str]]
+"""For each array, the checksum of each chunk by its number."""
+
+
+def check_storable(contents: Contents) -> None:
+    nodes = {path: array.node for path, array in contents.arrays.items()}
+    if clashes := orbax_format.name_clashes(nodes):
+        raise UserError(
+            printable(f"Orbax joins names with dots, so it cannot tell {'; '.join(clashes)} apart. ")
+            + "Rename one of them."
+        )
+    for node in nodes.values():
+        orbax_format.check_name(node)
+        if max(len(part.encode()) for part in node.name.split("/")) > 255:
+            raise UserError(f"The name {node.name!r} is over 255 bytes, too long for a folder. Shorten it.")
+
+
+class Writer:
+    """Fills a staging folder. Threads and processes may write different chunks side by side."""
+
+    def __init__(self, staging: epath.Path, contents: Contents) -> None:
+        self.staging, self.contents = staging, contents
+        self.checksums: Checksums = {path: {} for path in contents.arrays}
+        context = ts.Context({"file_io_concurrency": {"limit": 32}})
+        self._files = ts.KvStore.open(storage.kvstore(staging), context=context).result()
+        self._stores = {
+            path: ts.open(self._spec(array), open=True, assume_metadata=True, context=context).result()
+            for path, array in contents.arrays.items()
+        }
+
+    def _spec(self, array: StoredArray) -> dict[str, Any]:
+        return {
+            "driver": "zarr3",
+            "kvstore": storage.kvstore(self.staging / array.node.folder),
+            "dtype": array.data_dtype.name,
+            "store_data_equal_to_fill_value": True,
+            "metadata": {
+                "shape": array.data_shape,
+                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": array.chunk}},
+                "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+                "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
+            },
+        }
+
+    def write_chunk(self, path: str, position: Shape, box: Box, data: np.ndarray) -> None:
+        array = self.contents.arrays[path]
+        store = self._stores[path][boxes.index(box)]
+        store.write(data, can_reference_source_data_indefinitely=True).result()
+        checksum = seal.chunk_checksum(self._files, seal.chunk_file(array.node.folder, position))
+        if checksum is None:
+            raise FileNotFoundError(f"a chunk of {path} vanished while it was written")
+        self.checksums[path][boxes.ordinal(position, boxes.grid(array.data_shape, array.chunk))] = checksum
+
+    def copy_file(self, source: epath.Path, name: str) -> str:
+        """Carries over a file that belongs to no tree, and returns its checksum."""
+        (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).copy(self.staging / name)
+        return seal.file_digest(source / name)
+
+    def commit(
+        self,
+        path: epath.Path,
+        record: Mapping[str, Any],
+        device_ids: Sequence[int] | None,
+        copied: Mapping[str, str],
+    ) -> None:
+        """Writes the metadata and publishes the folder as `path`. `checksums` must cover every chunk."""
+        files = orbax_format.files(self.contents, device_ids)
+        files |= {f"{item}/{storage.COMMIT_FILE}": b"" for item in self.contents.items if item}
+        chunks, custom_keys = {}, {}
+        for name, array in self.contents.arrays.items():
+            metadata = self._stores[name].spec().to_json()["metadata"]
+            files[f"{array.node.folder}/zarr.json"] = json.dumps(metadata | {"zarr_format": 3}).encode()
+            count = math.prod(boxes.grid(array.data_shape, array.chunk))
+            chunks[name] = "".join(self.checksums[name][number] for number in range(count))
+            if array.custom_key:
+                custom_keys[name] = {"impl": array.key_impl, "dtype": array.dtype, "shape": array.shape}
+        chunk_list = json.dumps(chunks).encode()
+        covered = files | {storage.COMMIT_FILE: seal.COMMIT_TEXT}
+        described = {
+            "items": list(self.contents.items),
+            "prefixed": self.contents.prefixed,
+            "custom_keys": custom_keys,
+            "metadata": {name: seal.digest(content) for name, content in covered.items()},
+            "bulk": {seal.CHUNKS_FILE: seal.digest(chunk_list), **copied},
+        }
+        files |= {seal.CHUNKS_FILE: chunk_list, seal.RECORD_FILE: seal.encode({**record, **described})}
+        storage.write_files(self.staging, files)
+        storage.publish(self.staging, path, seal.COMMIT_TEXT)

@@ -1,0 +1,166 @@
+import json
+import threading
+
+import jax
+import jax.extend.random
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from orbax.checkpoint import v1
+
+from jaxlayout.checkpoint import boxes, folder, seal, storage
+from jaxlayout.checkpoint.restore import restore
+from jaxlayout.checkpoint.save import Saver
+from jaxlayout.checkpoint.stored import Damaged, open_checkpoint
+from jaxlayout.checkpoint.writer import Writer
+from jaxlayout.config.schema import LayoutConfig, Rule
+from jaxlayout.errors import UserError
+from tests.checkpoint.states import RUN, abstract, bits, placed, random, save, snapshot, state, targets
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("fsdp", [1, 4, 8])
+def test_restores_bit_for_bit_on_any_mesh(saved, fsdp):
+    wanted = targets(state(), fsdp=fsdp)
+    stored = open_checkpoint(saved.parent.parent)
+    restored = restore(stored, wanted)
+    assert bits(restored) == bits(state())
+    assert all(a.sharding.is_equivalent_to(wanted[p].sharding, a.ndim) for p, a in restored.items())
+    assert (stored.step, stored.run, stored.layout) == (7, RUN, placed(state())[1])
+
+
+@pytest.mark.core
+def test_stock_orbax_restores_it(saved):
+    target = abstract(placed(state(), fsdp=2)[0])
+    restored = ocp.StandardCheckpointer().restore(saved, target)
+    assert jax.tree.structure(restored) == jax.tree.structure(target)
+    assert bits(restored) == bits(state())
+    assert bits(v1.load(saved, target)) == bits(state())
+    assert bits(v1.load(saved)) == bits(state())
+    with pytest.warns(UserWarning, match="Sharding info"):
+        untargeted = ocp.PyTreeCheckpointer().restore(saved)
+    assert bits(untargeted) == bits(state())
+    assert untargeted["params"]["embed.table"].sharding.shard_shape((24, 8)) == (6, 8)
+
+
+@pytest.mark.core
+def test_the_tree_metadata_is_what_stock_orbax_writes(saved, tmp_path):
+    with ocp.StandardCheckpointer() as stock:
+        stock.save(tmp_path / "stock", placed(state())[0])
+    ours, theirs = (json.loads((path / "_METADATA").read_text()) for path in (saved, tmp_path / "stock"))
+    for entry in theirs["tree_metadata"].values():
+        entry["value_metadata"].pop("write_shape", None)
+    assert ours == theirs | {"use_ocdbt": False, "use_zarr3": True}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("fsdp", [1, 8])
+def test_a_step_may_donate_the_state_while_it_is_written(tmp_path, monkeypatch, fsdp):
+    original = {"params": {"w": random(256, 256)}}
+    tree, layout = placed(original, fsdp=fsdp)
+    step = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)
+    tree, stepped, write = step(tree), threading.Event(), Writer.write_chunk
+    monkeypatch.setattr(Writer, "write_chunk", lambda *args: stepped.wait() and write(*args))
+    saver = Saver()
+    saver.save(folder.step_path(tmp_path, 1), tree, layout=layout, step=1, run={})
+    for _ in range(3):
+        tree = jax.block_until_ready(step(tree))
+    assert folder.steps(tmp_path) == []
+    stepped.set()
+    saver.wait()
+    restored = restore(open_checkpoint(tmp_path), targets(original, fsdp=fsdp))
+    np.testing.assert_array_equal(np.array(restored["params/w"]), original["params"]["w"] + 1)
+    np.testing.assert_array_equal(step(restored)["params/w"], original["params"]["w"] + 1 + 1)
+
+
+@pytest.mark.core
+def test_empty_pinned_narrow_and_many_chunked_arrays(tmp_path, monkeypatch):
+    monkeypatch.setattr(boxes, "CHUNK_BYTES", 256)
+    params = {
+        "none": np.zeros((0, 4), np.float32),
+        "zeros": np.zeros((8, 2), np.float32),
+        "pinned": random(16, 4),
+        "prime": random(67, 4),
+        "e4m3": random(8, 4, dtype=jnp.float8_e4m3fn),
+        "int4": np.arange(-8, 8).astype(jnp.int4),
+        "complex": random(4) * 1j,
+    }
+    tree = {"params": params, "variables": {}}
+    rules = LayoutConfig(params={"host": Rule(("pinned",), split=("fsdp",), memory="pinned_host")})
+    wanted = targets(tree, rules=rules)
+    stored = open_checkpoint(save(tmp_path / "c", tree, rules=rules))
+    restored = restore(stored, wanted)
+    assert bits(restored) == bits(tree)
+    assert restored["params/pinned"].sharding.memory_kind == "pinned_host"
+    assert stored.arrays["params/prime"].chunk == (14, 4)
+    assert bits(ocp.StandardCheckpointer().restore(stored.path, abstract(placed(tree)[0]))) == bits(tree)
+
+
+def test_a_custom_key_is_raw_data_and_a_name(tmp_path):
+    base = jax.extend.random.threefry_prng_impl
+    parts = {name: getattr(base, name) for name in ("key_shape", "seed", "split", "random_bits", "fold_in")}
+    impl = jax.extend.random.define_prng_impl(**parts, name="mine", tag="mine")
+    tree = {"prng": {"dropout": jax.random.key(5, impl=impl)}}
+    stored = open_checkpoint(save(tmp_path / "c", tree))
+    assert (stored.arrays["prng/dropout"].dtype, stored.arrays["prng/dropout"].shape) == ("key<mine>", ())
+    assert bits(restore(stored, targets(tree))) == bits(tree)
+    np.testing.assert_array_equal(v1.load(stored.path)["prng"]["dropout"], [0, 5])
+
+
+def test_every_mismatch_is_listed_and_nothing_is_cast(saved):
+    wanted = {
+        "params/new": jax.ShapeDtypeStruct((2,), np.float32),
+        "params/embed.table": jax.ShapeDtypeStruct((24, 8), np.float32),
+        "params/blocks/0/bias": jax.ShapeDtypeStruct((9,), np.float32),
+        "prng/params": jax.ShapeDtypeStruct((), jax.random.key_dtype("rbg")),
+    }
+    with pytest.raises(UserError) as error:
+        restore(open_checkpoint(saved), wanted)
+    assert not isinstance(error.value, Damaged)
+    for text in ("params/new", "stored bfloat16, wanted float32", "(8,), wanted (9,)", "wanted key<rbg>"):
+        assert text in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [({"a.b": random(2), "a": {"b": random(2)}}, "cannot tell"), ({"x" * 300: random(2)}, "too long")],
+)
+def test_names_that_cannot_be_stored_are_refused_before_writing(tmp_path, params, message):
+    with pytest.raises(UserError, match=message):
+        save(tmp_path / "c", {"params": params})
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("failing", ["write_chunk", "commit"])
+def test_a_failed_save_is_reported_and_leaves_only_earlier_checkpoints(copy, monkeypatch, failing):
+    def full(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    before = snapshot(copy.parent)
+    monkeypatch.setattr(Writer, failing, full)
+    with pytest.raises(UserError, match=r"Cannot write .*8: .*No space left"):
+        save(copy.parent / "8", state())
+    assert snapshot(copy.parent) == before
+
+
+def test_a_checkpoint_is_never_overwritten(copy):
+    with pytest.raises(UserError, match="already exists"):
+        save(copy, state())
+
+
+def test_a_newer_format_is_refused_but_is_not_damage(copy):
+    (copy / seal.RECORD_FILE).write_bytes(seal.encode({"format": 2}))
+    with pytest.raises(UserError, match="format 2.*Upgrade") as error:
+        open_checkpoint(copy)
+    assert not isinstance(error.value, Damaged)
+
+
+def test_a_writer_whose_folder_was_cleared_publishes_nothing(tmp_path):
+    path = storage.absolute(tmp_path / "c")
+    first = storage.stage(path)
+    storage.stage(path)
+    storage.write_files(first, {"late": b"chunk"})
+    with pytest.raises(FileNotFoundError):
+        storage.publish(first, path, b"")
+    assert not path.exists()
