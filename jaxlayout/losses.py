@@ -60,7 +60,7 @@ def next_token(
 def _targets_and_weights(batch: Mapping[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
     if missing := [name for name in ("inputs", "targets") if name not in batch]:
         raise ValueError(
-            f"next_token needs the field '{missing[0]}', but the data's items have {', '.join(map(str, batch))}. "
+            f"next_token needs the field '{missing[0]}', but the items have {', '.join(map(str, batch))}. "
             "Give each item 'inputs' and 'targets' (the same tokens, one place on), or use your own loss."
         )
     inputs, targets = batch["inputs"], jnp.asarray(batch["targets"])
@@ -78,7 +78,7 @@ def _targets_and_weights(batch: Mapping[str, jax.Array]) -> tuple[jax.Array, jax
         weights = batch["segments"] != 0 if "segments" in batch else jnp.ones(targets.shape)
     if weights.shape != targets.shape:
         raise ValueError(
-            f"next_token needs one of 'weights' for each of 'targets' {targets.shape}, not shape {weights.shape}."
+            f"next_token needs 'weights' in the shape of 'targets', {targets.shape}, not {weights.shape}."
         )
     return targets, jnp.asarray(weights, jnp.float32)
 
@@ -93,8 +93,8 @@ def _call_options(
     if not takes_any and (refused := [name for name in options if name not in parameters]):
         names = " and ".join(f"'{name}'" for name in refused)
         raise ValueError(
-            f"The batch has {names}, which {type(model).__name__}.__call__ does not take, so packed documents "
-            "would run into each other. Add those parameters to the model, or use data that is not packed."
+            f"The batch has {names}, which {type(model).__name__}.__call__ does not take, so packed "
+            "documents would run into each other. Add that to the model, or use data that is not packed."
         )
     offered = {"train": train, "deterministic": not train, "defer_logits": True}
     options |= {name: value for name, value in offered.items() if name in parameters}
@@ -108,8 +108,8 @@ def _check_logits(logits: Any, targets: jax.Array) -> None:
     if shape is None or shape[:-1] != targets.shape:
         found = f"a {type(logits).__name__}" if shape is None else f"shape {shape}"
         raise ValueError(
-            f"next_token needs the model to return logits of shape {(*targets.shape, 'vocabulary')}, not {found}. "
-            "Return the logits alone, or use your own loss."
+            f"next_token needs the model to return logits of shape {(*targets.shape, 'vocabulary')}, "
+            f"not {found}. Return the logits alone, or use your own loss."
         )
 
 
@@ -144,7 +144,7 @@ def _chunked_forward(
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     """Takes each chunk's gradients while its logits exist, so they are neither kept nor made twice."""
 
-    def step(total: jax.Array, piece: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    def step(total: jax.Array, piece: tuple[jax.Array, ...]) -> tuple[jax.Array, Any]:
         loss, (d_hidden, d_table) = jax.value_and_grad(_chunk_loss, (0, 1))(piece[0], table, *piece[1:])
         return total + d_table.astype(total.dtype), (loss, d_hidden)
 

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxlayout.models import arguments
 from jaxlayout.models.attention import Attention, require_kernel
 from jaxlayout.models.documents import token_positions
-from jaxlayout.models.layers import DeferredLogits, Embed, linear, output_table, residual_std
+from jaxlayout.models.layers import DeferredLogits, Embed, LanguageModel, linear, output_table, residual_std
 
 
 def _norm(shape: dict[str, Any], rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -48,7 +48,7 @@ class Block(nnx.Module):
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
-class GPT(nnx.Module):
+class GPT(LanguageModel):
     """GPT-2, with its initialisation. docs/models.md describes the arguments."""
 
     def __init__(
@@ -91,7 +91,7 @@ class GPT(nnx.Module):
             "tie": tie,
             "norm_eps": norm_eps,
         }
-        self._shape = tuple(shape.items())
+        self.architecture = {"family": "gpt", **shape}
         self.vocab_size = vocab_size
         self.context = context
         self.embed = Embed(vocab_size, width, rngs=rngs)
@@ -100,11 +100,6 @@ class GPT(nnx.Module):
         self.blocks = nnx.List([Block(shape, attention, rngs=rngs) for _ in range(layers)])
         self.norm = _norm(shape, rngs)
         self.head = None if tie else linear(width, vocab_size, bias=False, rngs=rngs)
-
-    @property
-    def architecture(self) -> dict[str, Any]:
-        """What a checkpoint records, so that it can be exported without building the model."""
-        return {"family": "gpt", **dict(self._shape)}
 
     def __call__(
         self,

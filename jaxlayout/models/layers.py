@@ -1,12 +1,25 @@
 """The parts that GPT and Llama share."""
 
-from typing import NamedTuple
+import json
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 INIT_STD = 0.02
+
+
+class LanguageModel(nnx.Module):
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """What a checkpoint records, so that it can be exported without building the model."""
+        return json.loads(self._architecture)
+
+    @architecture.setter
+    def architecture(self, value: dict[str, Any]) -> None:
+        # As text, because NNX hashes what is not an array.
+        self._architecture = json.dumps(value, default=lambda number: number.item())
 
 
 class DeferredLogits(NamedTuple):

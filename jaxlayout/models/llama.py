@@ -11,7 +11,7 @@ from jaxlayout.models import arguments, rotary
 from jaxlayout.models.attention import Attention, require_kernel
 from jaxlayout.models.documents import token_positions
 from jaxlayout.models.experts import MixtureOfExperts
-from jaxlayout.models.layers import DeferredLogits, Embed, linear, output_table, residual_std
+from jaxlayout.models.layers import DeferredLogits, Embed, LanguageModel, linear, output_table, residual_std
 
 BlockOutput = tuple[jax.Array, jax.Array | None]
 """The residual stream, and the balancing loss of each token's document if there are experts."""
@@ -63,8 +63,8 @@ class ScannedBlocks(nnx.Module):
         return x, None if balances is None else balances.mean(axis=0)
 
 
-class Llama(nnx.Module):
-    """RMSNorm, rotary positions, grouped-query attention and SwiGLU. docs/models.md describes the arguments."""
+class Llama(LanguageModel):
+    """RMSNorm, rotary positions, grouped-query attention, SwiGLU. docs/models.md describes the arguments."""
 
     def __init__(
         self,
@@ -103,7 +103,8 @@ class Llama(nnx.Module):
         arguments.require_counts("Llama", head_dim=head_dim)
         if head_dim % 2:
             raise ValueError(
-                f"Llama: rotary positions need an even head size, not {head_dim}. Change width, heads or head_dim."
+                f"Llama: rotary positions need an even head size, not {head_dim}. "
+                "Change width, heads or head_dim."
             )
         if 0 < experts < top_k:
             raise ValueError(f"Llama: top_k={top_k} is more than experts={experts}. Lower top_k.")
@@ -111,8 +112,7 @@ class Llama(nnx.Module):
 
         shape |= {"scan": scan, "experts": experts, "tie": tie, "context": context, "head_dim": head_dim}
         shape |= {"rope_theta": rope_theta, "norm_eps": norm_eps}
-        self._shape = tuple(shape.items())
-        self._scaling = tuple((scaling or {}).items())
+        self.architecture = {"family": "llama", **shape, "rope_scaling": scaling}
         self._speeds = rotary.frequencies(head_dim, rope_theta, scaling)
         self.vocab_size = vocab_size
         self.context = context
@@ -124,11 +124,6 @@ class Llama(nnx.Module):
         )
         self.norm = nnx.RMSNorm(width, epsilon=norm_eps, rngs=rngs)
         self.head = None if tie else linear(width, vocab_size, bias=False, rngs=rngs)
-
-    @property
-    def architecture(self) -> dict[str, Any]:
-        """What a checkpoint records, so that it can be exported without building the model."""
-        return {"family": "llama", **dict(self._shape), "rope_scaling": dict(self._scaling) or None}
 
     def __call__(
         self,
@@ -144,7 +139,7 @@ class Llama(nnx.Module):
         x, balances = self.embed(tokens), []
         for block in [self.blocks] if isinstance(self.blocks, ScannedBlocks) else self.blocks:
             x, balance = block(x, segments, rotation)
-            balances.append(balance)
-        balance = None if balances[0] is None else jnp.stack(balances).mean(axis=0)
+            balances += [] if balance is None else [balance]
+        balance = jnp.stack(balances).mean(axis=0) if balances else None
         output = DeferredLogits(self.norm(x), output_table(self.embed, self.head), balance)
         return output if defer_logits else output.logits()

@@ -1,4 +1,4 @@
-"""JAX's ragged dot, made to work under `vmap`, where its own rule refuses unmapped and differentiated operands.
+"""JAX's ragged dot, made to work under `vmap`, whose own rule for it takes only fully mapped operands.
 
 Both products below take any number of leading dimensions that all their operands share, so mapping one is
 calling it again with one more.
@@ -44,7 +44,7 @@ def _kernel_gradient(x: jax.Array, cotangent: jax.Array, sizes: jax.Array) -> ja
 
 @jax.custom_vjp
 def grouped_matmul(x: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Array:
-    """(rows, tokens, in) times (groups, in, out). Each row's tokens lie in runs of `sizes`: (rows, groups)."""
+    """(rows, tokens, in) times (groups, in, out). `sizes`, (rows, groups), gives each row's runs."""
     return _apply(x, kernels, sizes)
 
 

@@ -28,7 +28,7 @@ def checked_scaling(scaling: Mapping[str, float] | None) -> dict[str, float] | N
 
 
 def frequencies(head_dim: int, theta: float, scaling: Mapping[str, float] | None) -> tuple[float, ...]:
-    """Radians a position for each pair of features. Plain numbers, so that no cast to bfloat16 reaches them."""
+    """Radians a position for each pair of features, as plain numbers that no cast to bfloat16 reaches."""
     speeds = float(theta) ** -(np.arange(0, head_dim, 2) / head_dim)
     if scaling is not None:
         # Waves that turn often within the original context keep their speed, and those that don't are slowed.

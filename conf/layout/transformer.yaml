@@ -1,0 +1,41 @@
+# FSDP, tensor, expert and context parallelism for the built-in models. An axis of size 1 changes nothing.
+params:
+  # Each device holds some of the heads and of the MLP's hidden features...
+  columns:
+    match: ["blocks/*/attn/q/*", "blocks/*/attn/k/*", "blocks/*/attn/v/*", "blocks/*/mlp/up/*", "blocks/*/mlp/gate/*"]
+    spec: [..., tensor]
+  # ...and the rows that sum them back into the residual stream.
+  rows:
+    match: ["blocks/*/attn/out/kernel", "blocks/*/mlp/down/kernel"]
+    spec: [..., tensor, null]
+  expert_columns:
+    match: ["blocks/*/mlp/experts/up/kernel", "blocks/*/mlp/experts/gate/kernel"]
+    spec: [..., expert, null, tensor]
+    optional: true
+  expert_rows:
+    match: "blocks/*/mlp/experts/down/kernel"
+    spec: [..., expert, tensor, null]
+    optional: true
+  # A split, not a spec: it falls on the width where tensor does not divide the vocabulary.
+  vocabulary: {match: [embed/embedding, head/kernel], split: tensor}
+  fsdp: {match: "**", split: fsdp, min_size: 4096}
+
+inputs:
+  sequence:
+    match: [inputs, targets, weights, segments, positions]
+    spec: ["${layout.batch}", context]
+
+activations:
+  # Between layers, each device holds a part of the sequence...
+  residual:
+    match: [embed, "blocks/*", norm]
+    spec: ["${layout.batch}", context, null]
+  # ...and within attention the whole sequence for some of the heads, which is what cuDNN's kernel needs.
+  heads:
+    match: "blocks/*/attn/heads"
+    spec: ["${layout.batch}", null, [tensor, context], null]
+  # Tokens travel to the experts, rather than the experts' weights to the tokens.
+  dispatch:
+    match: "blocks/*/mlp/dispatch"
+    spec: [[data, fsdp], context, null]
+    optional: true

@@ -1,0 +1,5 @@
+_target_: jaxlayout.models.pretrained
+name: ???        # a hub id or a folder, of a GPT-2, Llama or Mixtral model in safetensors
+scan: false      # Llama: stack the layers and compile only one
+dropout: 0.0     # GPT-2: replaces the rates in the model's own config
+attention: auto  # auto (cuDNN's kernel where it applies), xla or cudnn

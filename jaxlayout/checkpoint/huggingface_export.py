@@ -1,0 +1,161 @@
+"""Writes a checkpoint of a built-in model as a folder that transformers loads."""
+
+import json
+import math
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxlayout.checkpoint import storage
+from jaxlayout.checkpoint.huggingface_tokenizer import write_tokenizer
+from jaxlayout.checkpoint.reader import Reader
+from jaxlayout.checkpoint.stored import Stored, open_checkpoint
+from jaxlayout.errors import UserError, printable
+from jaxlayout.models.hub.config import config_for
+from jaxlayout.models.hub.files import require_package
+from jaxlayout.models.hub.names import Link, links
+from jaxlayout.models.hub.weights import INDEX_FILE, SINGLE_FILE
+
+FILE_BYTES = 256 << 20
+"""A file is built in memory, so this, or the largest tensor, bounds what an export holds."""
+
+_Tensors = dict[str, list[Link]]
+
+
+def export(checkpoint: storage.PathLike, destination: storage.PathLike) -> Stored:
+    """`destination` appears whole or not at all. Returns the checkpoint that was read."""
+    stored = open_checkpoint(checkpoint)
+    architecture = _architecture(stored)
+    try:
+        require_package("safetensors")
+        parts = [link for link in links(architecture) if not _is_absent_bias(link, architecture)]
+        dtype = _check_arrays(stored, parts)
+        config = config_for(architecture, dtype.name)
+    except (KeyError, TypeError) as error:
+        raise UserError(printable(f"{stored.path} describes its model incompletely: {error!r}.")) from None
+    except ValueError as error:
+        raise UserError(printable(str(error))) from None
+    if config.get("max_position_embeddings", 0) is None:
+        config["max_position_embeddings"] = _trained_length(stored, architecture)
+    if not storage.is_local(destination):
+        raise UserError(printable(f"export writes to a local folder, not {destination}. Copy it afterwards."))
+
+    folder = storage.absolute(destination)
+    with storage.writing(folder):
+        if folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()
+        staging = storage.stage(folder)
+        try:
+            Path(staging, "config.json").write_text(json.dumps(config, indent=2) + "\n")
+            _write_weights(Path(staging), Reader(stored), links(architecture), dtype)
+            write_tokenizer(Path(staging), stored.run)
+            storage.publish(staging, folder, b"")
+        except BaseException:
+            storage.abandon(staging)
+            raise
+        (folder / storage.COMMIT_FILE).unlink()
+    return stored
+
+
+def _architecture(stored: Stored) -> dict[str, Any]:
+    run = stored.run if isinstance(stored.run, dict) else {}
+    target = (run.get("model") or {}).get("_target_")
+    # A subclass inherits `architecture` but may compute anything, so the target decides.
+    if not str(target).startswith("jaxlayout.models.") or not isinstance(run.get("architecture"), dict):
+        holds = f"holds a {target}" if target else "does not say which model it holds"
+        raise UserError(
+            printable(f"{stored.path} {holds}. ")
+            + "export knows transformers' names only for jaxlayout.models.GPT, Llama and pretrained. "
+            "Any checkpoint can be read with Orbax, or with `jaxlayout slice`."
+        )
+    if stored.layout and stored.layout.ensemble:
+        raise UserError(
+            printable(f"{stored.path} holds an ensemble, and a Hugging Face folder holds one model. ")
+            + "Take a member out with `jaxlayout reshard --member`, and export that."
+        )
+    return run["architecture"]
+
+
+def _is_absent_bias(link: Link, architecture: dict[str, Any]) -> bool:
+    return link.path.endswith("/bias") and not architecture["bias"]
+
+
+def _check_arrays(stored: Stored, parts: list[Link]) -> np.dtype:
+    """Returns the dtype to write: the parameters' own, or float32 where they differ."""
+    expected = {f"params/{link.path}": link.stack + link.shape for link in parts}
+    found = {path: array.shape for path, array in stored.arrays.items() if path.startswith("params/")}
+    if wrong := sorted(path for path in expected | found if expected.get(path) != found.get(path)):
+        raise ValueError(
+            f"{stored.path} does not hold exactly its model's parameters. {wrong[0]} "
+            f"({len(wrong)} in all) is {found.get(wrong[0], 'missing')}, where the model has "
+            f"{expected.get(wrong[0], 'none')}. Export a checkpoint that has all of params/."
+        )
+    dtypes = {stored.arrays[path].data_dtype for path in expected}
+    if other := {dtype.name for dtype in dtypes} - {"float32", "float16", "bfloat16"}:
+        raise ValueError(
+            f"{stored.path} has parameters in {min(other)}. Use `reshard --dtype float32` first."
+        )
+    return dtypes.pop() if len(dtypes) == 1 else np.dtype("float32")
+
+
+def _trained_length(stored: Stored, architecture: dict[str, Any]) -> int:
+    """For a Llama with no stated context: transformers needs a number, which changes no logit."""
+    if scaling := architecture["rope_scaling"]:
+        return int(scaling["original_max_position_embeddings"] * scaling["factor"])
+    length = (stored.run.get("data") or {}).get("length")
+    return max(length, 2048) if isinstance(length, int) else 2048
+
+
+def _write_weights(folder: Path, reader: Reader, parts: list[Link], dtype: np.dtype) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    tensors: _Tensors = defaultdict(list)
+    for link in parts:
+        tensors[link.tensor].append(link)
+    sizes = {name: math.prod(group[0].tensor_shape) * dtype.itemsize for name, group in tensors.items()}
+    files = list(_fill_files(sizes))
+    placed: dict[str, str] = {}
+    for number, names in enumerate(files, 1):
+        file = folder / (
+            f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else SINGLE_FILE
+        )
+        try:
+            save_file({name: _tensor(reader, tensors[name], dtype) for name in names}, file, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        shutil.copymode(folder / "config.json", file)  # safetensors makes its files private.
+        with file.open("rb") as written:
+            os.fsync(written.fileno())
+        placed |= dict.fromkeys(names, file.name)
+    if len(files) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": placed}
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _fill_files(sizes: dict[str, int]) -> Iterator[list[str]]:
+    names: list[str] = []
+    used = 0
+    for name, size in sizes.items():
+        if names and used + size > FILE_BYTES:
+            yield names
+            names, used = [], 0
+        names.append(name)
+        used += size
+    yield names
+
+
+def _tensor(reader: Reader, parts: list[Link], dtype: np.dtype) -> np.ndarray:
+    """A bias that the model was built without comes out as zeros."""
+    tensor = np.zeros(parts[0].tensor_shape, dtype)
+    for link, view in zip(parts, np.split(tensor, len(parts), axis=-1), strict=True):
+        if (path := f"params/{link.path}") in reader.stored.arrays:
+            box = (*((n, n + 1) for n in link.index), *((0, size) for size in link.shape))
+            values = reader.read(path, box).reshape(link.shape)
+            view[...] = values.T if link.transposed else values
+    return tensor

@@ -1,0 +1,17 @@
+"""Write a checkpoint as a Hugging Face model folder."""
+
+import argparse
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="jaxlayout export", description=__doc__)
+    parser.add_argument("checkpoint", metavar="CKPT", help="a run folder or a checkpoint of a built-in model")
+    parser.add_argument("folder", metavar="DIR", help="the folder to write; it must be new or empty")
+    arguments = parser.parse_args(argv)
+
+    from jaxlayout.checkpoint.huggingface_export import export
+    from jaxlayout.errors import printable
+
+    stored = export(arguments.checkpoint, arguments.folder)
+    print(printable(f"Exported step {stored.step} to {arguments.folder}"))
+    return 0

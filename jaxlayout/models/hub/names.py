@@ -1,0 +1,93 @@
+"""Which Hugging Face tensor holds which of our parameters. Loading and exporting read the same map."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Link:
+    """One vector or matrix, as both sides name it."""
+
+    tensor: str
+    path: str
+    shape: Shape
+    """As we hold it, less the stack."""
+    transposed: bool = False
+    """PyTorch's linear layers keep (out, in)."""
+    index: Shape = ()
+    """Its place in our stack of layers, of experts, or of both."""
+    stack: Shape = ()
+    part: int = 0
+    """GPT-2 keeps q, k and v side by side in one tensor: this is number `part` of `parts`."""
+    parts: int = 1
+
+    @property
+    def tensor_shape(self) -> Shape:
+        shape = self.shape[::-1] if self.transposed else self.shape
+        return (*shape[:-1], shape[-1] * self.parts)
+
+
+def links(architecture: dict[str, Any]) -> list[Link]:
+    """For GPT this includes the biases, which transformers always has."""
+    table = (architecture["vocab_size"], architecture["width"])
+    gpt = architecture["family"] == "gpt"
+    found = [Link("transformer.wte.weight" if gpt else "model.embed_tokens.weight", "embed/embedding", table)]
+    found += _gpt(architecture) if gpt else _llama(architecture)
+    if not architecture["tie"]:
+        found.append(Link("lm_head.weight", "head/kernel", table[::-1], transposed=True))
+    return found
+
+
+def _gpt(architecture: dict[str, Any]) -> Iterator[Link]:
+    width, hidden = architecture["width"], architecture["mlp_width"]
+
+    def layer(theirs: str, ours: str, weight: str, shape: Shape, **where: Any) -> Iterator[Link]:
+        yield Link(f"transformer.{theirs}.weight", f"{ours}/{weight}", shape, **where)
+        yield Link(f"transformer.{theirs}.bias", f"{ours}/bias", shape[-1:], **where)
+
+    yield Link("transformer.wpe.weight", "position/embedding", (architecture["context"], width))
+    for n in range(architecture["layers"]):
+        yield from layer(f"h.{n}.ln_1", f"blocks/{n}/attn_norm", "scale", (width,))
+        for part, name in enumerate("qkv"):
+            path = f"blocks/{n}/attn/{name}"
+            yield from layer(f"h.{n}.attn.c_attn", path, "kernel", (width, width), part=part, parts=3)
+        yield from layer(f"h.{n}.attn.c_proj", f"blocks/{n}/attn/out", "kernel", (width, width))
+        yield from layer(f"h.{n}.ln_2", f"blocks/{n}/mlp_norm", "scale", (width,))
+        yield from layer(f"h.{n}.mlp.c_fc", f"blocks/{n}/mlp/up", "kernel", (width, hidden))
+        yield from layer(f"h.{n}.mlp.c_proj", f"blocks/{n}/mlp/down", "kernel", (hidden, width))
+    yield from layer("ln_f", "norm", "scale", (width,))
+
+
+def _llama(architecture: dict[str, Any]) -> Iterator[Link]:
+    layers = architecture["layers"]
+    for n in range(layers):
+        for link in _llama_block(architecture):
+            link = replace(link, tensor=f"model.layers.{n}.{link.tensor}.weight")
+            if architecture["scan"]:
+                path = f"blocks/layer/{link.path}"
+                yield replace(link, path=path, index=(n, *link.index), stack=(layers, *link.stack))
+            else:
+                yield replace(link, path=f"blocks/{n}/{link.path}")
+    yield Link("model.norm.weight", "norm/scale", (architecture["width"],))
+
+
+def _llama_block(architecture: dict[str, Any]) -> Iterator[Link]:
+    width, hidden, experts = architecture["width"], architecture["mlp_width"], architecture["experts"]
+    queries, keys = (architecture[heads] * architecture["head_dim"] for heads in ("heads", "kv_heads"))
+    yield Link("input_layernorm", "attn_norm/scale", (width,))
+    for name, size in (("q", queries), ("k", keys), ("v", keys)):
+        yield Link(f"self_attn.{name}_proj", f"attn/{name}/kernel", (width, size), transposed=True)
+    yield Link("self_attn.o_proj", "attn/out/kernel", (queries, width), transposed=True)
+    yield Link("post_attention_layernorm", "mlp_norm/scale", (width,))
+    if experts:
+        yield Link("block_sparse_moe.gate", "mlp/router/kernel", (width, experts), transposed=True)
+    for name, theirs in (("gate", "w1"), ("up", "w3"), ("down", "w2")):
+        shape = (hidden, width) if name == "down" else (width, hidden)
+        if not experts:
+            yield Link(f"mlp.{name}_proj", f"mlp/{name}/kernel", shape, transposed=True)
+        for n in range(experts):
+            tensor, path = f"block_sparse_moe.experts.{n}.{theirs}", f"mlp/experts/{name}/kernel"
+            yield Link(tensor, path, shape, transposed=True, index=(n,), stack=(experts,))

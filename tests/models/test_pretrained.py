@@ -1,0 +1,167 @@
+"""Loading, against small models that transformers builds and saves."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxlayout.checkpoint.huggingface import load_weights
+from jaxlayout.errors import UserError
+from jaxlayout.models import pretrained
+from jaxlayout.models.hub import weights as hub_weights
+from tests.models import tiny
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+safetensors = pytest.importorskip("safetensors.numpy")
+
+LLAMA = {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
+LLAMA |= {"num_key_value_heads": 2, "max_position_embeddings": 128}
+CONFIGS = {
+    "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 16, "n_inner": 24},
+    "llama": LLAMA
+    | {"head_dim": 12, "rope_parameters": {"rope_type": "llama3", "rope_theta": 50, **tiny.SCALING}},
+    "mixtral": LLAMA | {"num_local_experts": 4, "tie_word_embeddings": True},
+}
+TOKENS = tiny.tokens(2, 16)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """Each kind's folder and logits. The Llama is in several files, and in bfloat16."""
+    found = {}
+    for kind, options in CONFIGS.items():
+        config = transformers.AutoConfig.for_model(
+            kind, vocab_size=tiny.VOCAB, bos_token_id=1, eos_token_id=2, **options
+        )
+        model, random = transformers.AutoModelForCausalLM.from_config(config), np.random.default_rng(0)
+        for parameter in model.parameters():
+            parameter.data = torch.tensor(tiny.draw(random, parameter.shape)).bfloat16().float()
+        logits = model.eval()(torch.tensor(TOKENS)).logits.detach().numpy()
+        found[kind] = tmp_path_factory.mktemp(kind), logits
+        if kind == "llama":
+            model.bfloat16().save_pretrained(found[kind][0], max_shard_size="8KB")
+        else:
+            model.save_pretrained(found[kind][0])
+    return found
+
+
+def parameters(model):
+    flat = nnx.to_flat_state(nnx.state(model, nnx.Param))
+    return {"/".join(["params", *map(str, path)]): np.asarray(value[...]) for path, value in flat}
+
+
+def edited(saved, kind, tmp_path, config=(), tensors=None):
+    folder = shutil.copytree(saved[kind][0], tmp_path / "model")
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | dict(config))
+    )
+    if tensors:
+        file = folder / "model.safetensors"
+        safetensors.save_file(tensors(safetensors.load(file.read_bytes())), file)
+    return str(folder)
+
+
+@pytest.mark.parametrize(("kind", "scan"), [("gpt2", False), ("llama", False), ("mixtral", True)])
+def test_logits_match_transformers(saved, kind, scan):
+    folder, logits = saved[kind]
+    model = pretrained(str(folder), scan=scan)
+    tiny.assert_close(jax.jit(lambda m: m(TOKENS))(model), logits, 2e-5)
+
+
+def test_dropout_works_on_a_loaded_model(saved):
+    model = pretrained(str(saved["gpt2"][0]), dropout=0.5)
+    forward = nnx.jit(lambda m: m(TOKENS))
+    assert np.abs(forward(model) - forward(model)).max() > 0.1
+
+
+@pytest.mark.parametrize(("kind", "members"), [("gpt2", ()), ("mixtral", (2,))])
+def test_each_device_reads_its_part_and_no_byte_is_read_twice(saved, monkeypatch, kind, members):
+    name = str(saved[kind][0])
+    whole = parameters(pretrained(name, scan=kind != "gpt2"))
+    mesh = Mesh(np.reshape(jax.devices("cpu"), (2, 2, 2)), ("a", "b", "c"))
+
+    def target(array):
+        spec = [axis if size % 2 == 0 else None for size, axis in zip(array.shape, "abc", strict=False)]
+        sharding = NamedSharding(mesh, PartitionSpec(*[None] * len(members), *spec))
+        return jax.ShapeDtypeStruct(members + array.shape, array.dtype, sharding=sharding)
+
+    sizes, read = [], hub_weights._Tensor.__getitem__
+    monkeypatch.setattr(
+        hub_weights._Tensor, "__getitem__", lambda *a: sizes.append((x := read(*a)).size) or x
+    )
+    targets = jax.tree.map(target, whole)
+    for path, array in load_weights(name, targets).items():
+        assert array.sharding == targets[path].sharding
+        np.testing.assert_array_equal(array, np.broadcast_to(whole[path], array.shape))
+    assert sum(sizes) == sum(array.size for array in whole.values())
+    assert max(sizes) <= max(array.size for array in whole.values()) // 2
+
+
+def test_older_files_and_a_config_with_a_bom_load_alike(saved, tmp_path):
+    def older(tensors):
+        extra = {
+            "h.0.attn.bias": np.ones((1, 1, 4, 4), bool),
+            "lm_head.weight": tensors["transformer.wte.weight"].copy(),
+        }
+        return {name.removeprefix("transformer."): value for name, value in tensors.items()} | extra
+
+    folder = edited(saved, "gpt2", tmp_path, tensors=older)
+    config = tmp_path / "model/config.json"
+    config.write_text(config.read_text() + "\r\n", encoding="utf-8-sig")
+    np.testing.assert_equal(parameters(pretrained(folder)), parameters(pretrained(str(saved["gpt2"][0]))))
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "message"),
+    [
+        ("gpt2", {"activation_function": "relu"}, "activation_function='relu'"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True"),
+        ("gpt2", {"model_type": "bert"}, "model_type 'bert'"),
+        ("gpt2", {"n_layer": 3}, "lack transformer.h.2"),
+        ("gpt2", {"n_layer": 1}, "no place for: transformer.h.1"),
+        ("gpt2", {"n_positions": 8}, r"wpe.weight is \(16, 16\), not \(8, 16\)"),
+        ("llama", {"attention_bias": True, "mlp_bias": True}, "attention_bias=True, mlp_bias=True"),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_scaling.rope_type='yarn'"),
+        ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", {"never_heard_of": False}, "never_heard_of=False"),
+        ("llama", {"tie_word_embeddings": True}, "different values"),
+        ("mixtral", {"sliding_window": 4}, "sliding_window=4"),
+    ],
+)
+def test_what_we_lack_is_refused_by_name(saved, tmp_path, kind, config, message):
+    with pytest.raises(ValueError, match=message):
+        pretrained(edited(saved, kind, tmp_path, config))
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("config.json", None, "no config.json"),
+        ("config.json", b"{", "not valid JSON"),
+        ("model.safetensors.index.json", None, "Pickled weights"),
+        ("model.safetensors.index.json", b'{"weight_map": {"a": "../b"}}', "a file beside it"),
+        ("model-00001*", None, "lacks model-00001"),
+        ("model-00001*", b"cut short", "not a whole safetensors file"),
+    ],
+)
+def test_broken_folders(saved, tmp_path, file, content, message):
+    folder = edited(saved, "llama", tmp_path)
+    path = next((tmp_path / "model").glob(file))
+    path.unlink() if content is None else path.write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        load_weights(folder, {})
+
+
+def test_wrong_names_and_options(saved, tmp_path):
+    with pytest.raises(ValueError, match="does not exist"):
+        pretrained(str(tmp_path / "absent"))
+    with pytest.raises(ValueError, match="cannot be scanned"):
+        pretrained(str(saved["gpt2"][0]), scan=True)
+    with pytest.raises(ValueError, match="no dropout"):
+        pretrained(str(saved["llama"][0]), dropout=0.1)

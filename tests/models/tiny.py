@@ -1,0 +1,94 @@
+"""Small models and batches for the tests in this folder."""
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxlayout.losses import next_token
+from jaxlayout.models import GPT, Llama
+
+VOCAB = 37
+SCALING = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+GPT_SIZES = {"vocab_size": VOCAB, "context": 16, "width": 16, "layers": 1, "heads": 2}
+LLAMA_SIZES = {"vocab_size": VOCAB, "width": 32, "layers": 1, "heads": 4, "kv_heads": 2, "mlp_width": 24}
+
+
+def build(kind, **options):
+    """Weights far larger than at initialisation, so that every part of the model shows in its output."""
+    cls, sizes = (GPT, GPT_SIZES) if kind == "gpt" else (Llama, LLAMA_SIZES)
+    if kind == "moe":
+        options = {"experts": 4, **options}
+    graph, state = nnx.split(nnx.eval_shape(lambda: cls(**sizes | options, rngs=nnx.Rngs(0))))
+    random = np.random.default_rng(0)
+    return nnx.merge(graph, jax.tree.map(lambda x: jax.device_put(draw(random, x.shape)), state))
+
+
+def draw(random, shape):
+    return (0.3 * random.normal(size=shape) + (len(shape) == 1)).astype(np.float32)
+
+
+def tokens(*shape, seed=0, vocab=VOCAB):
+    return np.random.default_rng(seed).integers(vocab, size=shape, dtype=np.int32)
+
+
+def batch_of(rows, length, seed=0):
+    ids = tokens(rows, length + 1, seed=seed)
+    return {"inputs": ids[:, :-1], "targets": ids[:, 1:]}
+
+
+def pack(rows, length, seed=0):
+    """`rows` lists the lengths of each row's documents. What is left of a row is padding."""
+    batch = batch_of(len(rows), length, seed)
+    batch["segments"], batch["positions"] = np.zeros((2, len(rows), length), np.int32)
+    for row, lengths in enumerate(rows):
+        batch["segments"][row, : sum(lengths)] = np.repeat(np.arange(len(lengths)) + 1, lengths)
+        batch["positions"][row, : sum(lengths)] = np.concatenate([np.arange(n) for n in lengths])
+    weights = np.random.default_rng(seed).choice([0.0, 0.5, 1.0, 1.0], batch["segments"].shape)
+    return batch | {"weights": (weights * (batch["segments"] > 0)).astype(np.float32)}
+
+
+def documents(batch):
+    """Each document of a packed batch as a plain batch of its own."""
+    for row, segments in enumerate(batch["segments"]):
+        for number in range(1, segments.max() + 1):
+            yield {
+                name: batch[name][row][segments == number][None] for name in ("inputs", "targets", "weights")
+            }
+
+
+def loss_function(model, **options):
+    graph, state = nnx.split(model)
+    return lambda s, batch: next_token(nnx.merge(graph, s), batch, keys={}, train=True, **options), state
+
+
+def gradient_function(model, **options):
+    """From a batch to its loss and gradients, and its weight."""
+    loss, state = loss_function(model, **options)
+    compiled = jax.jit(jax.value_and_grad(loss, has_aux=True))
+
+    def run(batch):
+        (value, metrics), gradients = jax.device_get(compiled(state, batch))
+        return (value, gradients), metrics["weight"]
+
+    return run
+
+
+def weighted_mean(results):
+    values, weights = zip(*results, strict=True)
+    return jax.tree.map(lambda *xs: np.average(xs, axis=0, weights=weights), *values)
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    """Relative to the largest entry of each array, or of all of them where an array is all but zero."""
+    pairs = list(zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True))
+    floor = 1e-2 * max(np.abs(b).max() for _, b in pairs)
+    for (path, a), b in pairs:
+        bound = tolerance * max(np.abs(b).max(), floor)
+        np.testing.assert_allclose(
+            a, b, rtol=0, atol=bound, err_msg=jax.tree_util.keystr(path), equal_nan=False
+        )
