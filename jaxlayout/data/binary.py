@@ -62,7 +62,7 @@ def _token_file(file: Path, dtype: str | None) -> Mapped:
             if size % np.dtype(dtype).itemsize:
                 raise UserError(
                     f"{file} has {counted(size, 'byte')}, which is no whole number of {dtype} tokens "
-                    f"({np.dtype(dtype).itemsize} bytes each). Check data.dtype, and that the file is complete."
+                    f"({np.dtype(dtype).itemsize} bytes each). Check data.dtype, and that it is complete."
                 )
             return Mapped.flat(file, np.dtype(dtype).newbyteorder("<"))
         array = _map_npy(file, str(file))

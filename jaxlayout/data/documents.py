@@ -101,7 +101,7 @@ def _find_surrogate(text: str) -> re.Match[str] | None:
 def _undecodable(where: str, encoding: str, reason: str) -> UserError:
     return UserError(
         f"{where} is not {encoding.removesuffix('-sig').upper()} text: {reason}. Save it as UTF-8, or set "
-        "data.encoding (utf-16 or cp1252 for files from Windows). If it is no text, leave it out of data.path."
+        "data.encoding (utf-16 or cp1252 for files from Windows). If it is not text, leave it out."
     )
 
 
@@ -128,6 +128,8 @@ def _parse(line: str, where: str) -> dict[str, Any]:
     shape = 'JSON Lines has one whole object on each line, as in {"text": "..."}.'
     if line.startswith("["):
         raise UserError(f"{where} starts a JSON list. {shape} Convert a list with: jq -c '.[]' FILE")
+    if line.startswith(("```", "#", "//")):
+        raise UserError(f"{where} is a comment or a Markdown fence. Remove it. {shape}")
     try:
         record = json.loads(line, strict=False)
     except json.JSONDecodeError as error:

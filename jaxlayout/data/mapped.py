@@ -19,7 +19,8 @@ class Mapped:
 
     def __init__(self, array: np.ndarray) -> None:
         self._array = np.asarray(array)
-        self._map = array.base if isinstance(array.base, mmap.mmap) and array.nbytes > _SMALL_BYTES else None
+        releases = array.nbytes > _SMALL_BYTES and hasattr(mmap, "MADV_DONTNEED")  # Windows has no madvise.
+        self._map = array.base if releases and isinstance(array.base, mmap.mmap) else None
         self._reads = 0
         self.shape = array.shape
         self.dtype = array.dtype

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxlayout.data.items import Item, as_arrays, count_examples, fetch, held_dtype
-from jaxlayout.data.options import check_split
+from jaxlayout.data.options import check_split, counted
 from jaxlayout.data.shuffle import shuffled
 from jaxlayout.errors import UserError
 
@@ -86,11 +86,10 @@ class Mixture:
         self._packed = any(set(item) == _PACKED for item in firsts.values())
         _check_alike({name: self._widen(item) for name, item in firsts.items()})
         self.numbering = _shared_numbering(sources)
-        sizes = [getattr(source, "vocab_size", None) for source in sources.values()]
-        self.vocab_size = max((size for size in sizes if size), default=None)
+        sizes = [getattr(source, "vocab_size", None) or 0 for source in sources.values()]
+        self.vocab_size = max(sizes) if all(sizes) else None
         self.summary = "; ".join(
-            f"{name} {shares[name] / len(self):.1%} ({getattr(source, 'summary', f'{len(source):,} examples')})"
-            for name, source in sources.items()
+            f"{name} {shares[name] / len(self):.1%} ({_summary(source)})" for name, source in sources.items()
         )
 
     def __len__(self) -> int:
@@ -126,6 +125,11 @@ class Mixture:
             "positions": np.arange(size, dtype=np.int32),
             "weights": np.ones(size, np.float32),
         }
+
+
+def _summary(source: Any) -> str:
+    summary = getattr(source, "summary", None)
+    return summary if isinstance(summary, str) else counted(len(source), "example")
 
 
 def _label(name: str, index: int) -> str:

@@ -39,8 +39,8 @@ class Packed:
         if len(self) == 0:
             fix = "Add data" if split == "train" else "Hold out more, or set data.eval_fraction=0"
             raise UserError(
-                f"{corpus.name} is too short: its {split} split has {counted(tally['documents'], 'document')} "
-                f"and no token to predict. {fix}."
+                f"{corpus.name} is too short: its {split} split has "
+                f"{counted(tally['documents'], 'document')} and no token to predict. {fix}."
             )
         self.fill = tally["tokens"] / (len(self) * length)
         self.summary = (
@@ -53,7 +53,7 @@ class Packed:
         if tally["long_prompts"]:
             log.warning(
                 f"In {counted(tally['long_prompts'], f'{split} document')} of {corpus.name}, the completion "
-                f"sees only the end of its prompt, since the two exceed data.length={length}. Raise it to fit them."
+                f"sees only the end of its prompt, since the two exceed data.length={length}. Raise it."
             )
 
     def __len__(self) -> int:
@@ -135,7 +135,7 @@ def _best_fit(pieces: list[Piece], length: int) -> list[list[Piece]]:
         size = piece[2] - piece[0] - 1
         place = bisect.bisect_left(rooms, size)
         if place == len(rooms):
-            room, row = length, []
+            room, row = length, list[Piece]()
             rows.append(row)
         else:
             room = rooms[place]

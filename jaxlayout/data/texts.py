@@ -4,11 +4,13 @@ import os
 
 from jaxlayout.data.corpus import tokenised
 from jaxlayout.data.documents import JsonLinesFormat, TextFormat, codec_name
-from jaxlayout.data.files import Paths, find_splits
+from jaxlayout.data.files import Paths, describe, find_splits
 from jaxlayout.data.options import check_count, check_fraction, check_name, check_split
 from jaxlayout.data.packing import Packed
 from jaxlayout.data.windows import Windows, divide, windows
-from jaxlayout.errors import UserError
+from jaxlayout.errors import UserError, log
+
+_JSON_LINES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
 
 
 def text(
@@ -34,6 +36,8 @@ def text(
         if pack:
             raise UserError("Packed rows do not overlap. Set data.stride=null, or data.pack=false.")
     files, held_out = find_splits(path, eval_path)
+    if split == "train" and (records := [file for file in files if file.name.lower().endswith(_JSON_LINES)]):
+        log.warning(f"data=text reads {describe(records)} as it is, braces and all. Did you mean data=jsonl?")
     corpus = tokenised(files + held_out, TextFormat(codec_name(encoding)), tokenizer)
 
     # In a stream the end token stands between files, so one file gives exactly what its tokenizer gives.
@@ -63,7 +67,7 @@ def jsonl(
     eval_path: Paths | None = None,
     encoding: str = "utf-8",
 ) -> Packed | None:
-    """A document on each line, packed: its `field`, or its `prompt` and `completion`, with loss on the latter."""
+    """A document on each line, packed: its `field`, or its `prompt` and a `completion` with the loss."""
     check_split(split)
     check_count("length", length)
     check_fraction(eval_fraction)
@@ -75,7 +79,7 @@ def jsonl(
         {"field": field} if prompt is None else {"prompt": prompt, "completion": completion}
     ).items():
         check_name(key, name)
-    files, held_out = find_splits(path, eval_path, (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz"))
+    files, held_out = find_splits(path, eval_path, _JSON_LINES)
     form = JsonLinesFormat(codec_name(encoding), completion or field, prompt)
     corpus = tokenised(files + held_out, form, tokenizer)
 
