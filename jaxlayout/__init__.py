@@ -1,1 +1,25 @@
 """Train an unmodified JAX model on any mesh, from YAML, with the same result."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxlayout.errors import UserError
+
+if TYPE_CHECKING:
+    from jaxlayout.own_loop import Setup
+    from jaxlayout.training.optimizer import mask
+
+__all__ = ["Setup", "UserError", "mask"]
+
+_HOMES = {"Setup": "own_loop", "mask": "training.optimizer"}
+
+
+def __getattr__(name: str) -> Any:
+    """Importing JAX takes seconds, so a name's module is imported when it is first used."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxlayout' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"jaxlayout.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

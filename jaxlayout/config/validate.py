@@ -62,5 +62,7 @@ def _check_rule_keys(config: Config) -> None:
                     f"{where} does nothing. Give it {' or '.join(allowed)} (spec: [] replicates), "
                     "or set the rule to null."
                 )
+            if rule.min_size and section == "remat":
+                raise UserError(f"{where} has `min_size`, but rules in remat match modules, not arrays.")
             if section != "activations" and "any" in (rule.spec or ()):
                 raise UserError(f"{where} has `any`, which only activations allow. Type null for unsplit.")

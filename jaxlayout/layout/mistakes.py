@@ -16,6 +16,10 @@ class Mistakes:
         """A mistake with one array. Those of one headline and kind are told once, with a count."""
         self._found.setdefault((headline, kind), (headline, [], detail))[1].append(path)
 
+    @property
+    def count(self) -> int:
+        return len(self._found)
+
     def raise_any(self) -> None:
         messages = []
         for headline, paths, detail in self._found.values():

@@ -21,6 +21,8 @@ class Decision:
     note: str | None = None
     open_dims: frozenset[int] = frozenset()
     """Dimensions of an activation that are left to the compiler."""
+    may_pad: bool = False
+    """The compiler can pad an activation, and an optional rule lets it."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Section:
                         f"layout.{self.name}.{name}",
                         decision.memory,
                         open_dims=frozenset(dim for dim, e in enumerate(entries) if e == "any"),
+                        may_pad=self.name == "activations" and rule.optional,
                     )
             if rule.split:
                 decision = self._split(decision, name, self.usable(rule.split), shape)
@@ -100,7 +103,7 @@ class Section:
     def _divisible(self, decision: Decision, label: str, shape: tuple[int, ...]) -> Decision:
         for dim, (size, axes) in enumerate(zip(shape, decision.spec, strict=True)):
             parts = ways(axes, self.mesh)
-            if size % parts == 0:
+            if size % parts == 0 or decision.may_pad:
                 continue
             real = [axis for axis in axes if self.mesh[axis] > 1]
             if len(real) == 1:

@@ -1,0 +1,5 @@
+import sys
+
+from jaxlayout.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""NNX, Linen and Equinox behind one interface. Nothing else knows the difference."""

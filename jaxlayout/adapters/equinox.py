@@ -1,0 +1,96 @@
+"""Equinox."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from jaxlayout.adapters.interface import Arrays, Hook, Keys, LossCall, hooked_class, join
+from jaxlayout.errors import UserError
+from jaxlayout.layout.record import Leaf
+
+
+@dataclass(frozen=True)
+class EquinoxAdapter:
+    leaves: list[Leaf]
+    has_statistics: bool
+    structure: Any
+    static: Any
+
+    def run(
+        self, arrays: Arrays, loss: LossCall, keys: Keys, train: bool, hook: Hook | None
+    ) -> tuple[jax.Array, dict[str, Any], Arrays]:
+        model = eqx.combine(self.structure.unflatten(arrays[leaf.path] for leaf in self.leaves), self.static)
+        ready = eqx.nn.inference_mode(model, not train)
+        if hook:
+            ready = _hooked(ready, hook, ())
+        if not self.has_statistics:
+            return *loss(ready), {}
+        value, metrics = loss(eqx.nn.delete_init_state(ready), state=eqx.nn.State(model))
+        state = metrics.pop("state", None)
+        if not isinstance(state, eqx.nn.State):
+            raise UserError(
+                "This Equinox model has state, such as batch statistics. The loss is given it as `state=`, "
+                'and must return the new one among its metrics: return loss, {"state": state}.'
+            )
+        after = jax.tree.leaves(eqx.filter(_with_state(model, state), eqx.is_array))
+        pairs = zip(self.leaves, after, strict=True)
+        return value, metrics, {leaf.path: array for leaf, array in pairs if leaf.group == "variables"}
+
+
+def take_apart(model: eqx.Module, state: eqx.nn.State | None = None) -> tuple[EquinoxAdapter, Arrays]:
+    # A state's values travel as the `init` of their indices, which gives them paths in the model.
+    model = _with_state(model, eqx.nn.State(model) if state is None else state)
+    dynamic, static = eqx.partition(model, eqx.is_array)
+    aliases = _shared_paths(model)
+    leaves, arrays, has_state = [], {}, False
+    for keys, node in jax.tree.leaves_with_path(dynamic, is_leaf=_is_index):
+        has_state |= _is_index(node)
+        for inner, array in jax.tree.leaves_with_path(node):
+            group = "params" if eqx.is_inexact_array(node) else "variables"
+            path = f"{group}/{join(keys + inner[1:])}"
+            others = tuple(
+                other for name in aliases.get(id(array), ()) if (other := f"{group}/{name}") != path
+            )
+            arrays[path] = jnp.asarray(array)
+            leaves.append(Leaf.of(path, arrays[path], aliases=others))
+    return EquinoxAdapter(leaves, has_state, jax.tree.structure(dynamic), static), arrays
+
+
+def _is_index(node: Any) -> bool:
+    return isinstance(node, eqx.nn.StateIndex)
+
+
+def _with_state(model: eqx.Module, state: eqx.nn.State) -> eqx.Module:
+    def filled(node: Any) -> Any:
+        return eqx.tree_at(lambda index: index.init, node, state.get(node)) if _is_index(node) else node
+
+    return jax.tree.map(filled, model, is_leaf=_is_index)
+
+
+def _shared_paths(model: eqx.Module) -> dict[int, list[str]]:
+    """All the paths of each array inside an `eqx.nn.Shared`, by the array's identity."""
+    paths: dict[int, list[str]] = {}
+    for keys, node in jax.tree.leaves_with_path(model, is_leaf=lambda node: isinstance(node, eqx.nn.Shared)):
+        if isinstance(node, eqx.nn.Shared):
+            for inner, array in jax.tree.leaves_with_path(node()):
+                paths.setdefault(id(array), []).append(
+                    join((*keys, jax.tree_util.GetAttrKey("pytree"), *inner))
+                )
+    return paths
+
+
+def _hooked(module: Any, hook: Hook, keys: tuple[Any, ...]) -> Any:
+    def is_child(node: Any) -> bool:
+        return node is not module and isinstance(node, eqx.Module)
+
+    copy = jax.tree.map_with_path(
+        lambda inner, node: _hooked(node, hook, keys + inner) if is_child(node) else node,
+        module,
+        is_leaf=is_child,
+    )
+    if keys and callable(copy) and not isinstance(copy, eqx.nn.Shared) and hook.wants((join(keys),)):
+        object.__setattr__(copy, "__class__", hooked_class(type(copy), (join(keys),), hook))
+    return copy

@@ -1,0 +1,63 @@
+"""What every library's adapter provides."""
+
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import jax
+
+from jaxlayout.layout.record import Leaf, Spec
+
+Arrays = dict[str, jax.Array]
+"""Arrays by their whole path, which begins with `params/` or `variables/` for a model's."""
+Keys = Mapping[str, jax.Array]
+LossCall = Callable[..., tuple[jax.Array, dict[str, Any]]]
+"""The user's loss with all but the model given. Returns the loss and its metrics."""
+
+
+class Hook(Protocol):
+    """Stands around modules' calls. A shared module has several paths."""
+
+    def wants(self, paths: tuple[str, ...]) -> bool: ...
+
+    def __call__(self, paths: tuple[str, ...], call: Callable[[], Any]) -> Any: ...
+
+
+class Adapter(Protocol):
+    """A model less its arrays. Each library's `take_apart` returns one, with the arrays."""
+
+    leaves: list[Leaf]
+    has_statistics: bool
+
+    def run(
+        self, arrays: Arrays, loss: LossCall, keys: Keys, train: bool, hook: Hook | None
+    ) -> tuple[jax.Array, dict[str, Any], Arrays]:
+        """Put the model together and call the loss. Returns the loss, its metrics and the variables."""
+        ...
+
+
+def annotation(names: Any, rank: int) -> Spec | None:
+    """A model's own axis names, one entry a dimension."""
+    entries = [(name,) if isinstance(name, str) else tuple(name or ()) for name in names or ()]
+    if not any(entries):
+        return None
+    # A stack of layers has gained leading dimensions that the annotation may not mention.
+    return (*[()] * (rank - len(entries)), *entries[max(0, len(entries) - rank) :])
+
+
+def hooked_class(cls: type, paths: tuple[str, ...], hook: Hook, **class_options: Any) -> type:
+    """A subclass whose calls go through `hook`. Unlike a wrapper, it leaves every path as it is."""
+
+    @functools.wraps(cls.__call__, updated=())
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return hook(paths, lambda: super(subclass, self).__call__(*args, **kwargs))  # type: ignore[arg-type]
+
+    members = {"__call__": call, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    subclass = types.new_class(cls.__name__, (cls,), class_options, lambda space: space.update(members))
+    return subclass
+
+
+def join(keys: Any) -> str:
+    """A JAX key path as one of ours."""
+    return jax.tree_util.keystr(tuple(keys), simple=True, separator="/")

@@ -1,0 +1,135 @@
+"""Flax Linen."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+
+from jaxlayout.adapters.interface import Arrays, Hook, Keys, LossCall, annotation, join
+from jaxlayout.errors import UserError
+from jaxlayout.layout.record import Leaf
+
+_Path = tuple[str, ...]
+
+
+class _Names:
+    """Linen calls the modules of a list `blocks_0`. This finds those, to call them `blocks/0`."""
+
+    def __init__(self) -> None:
+        self._listed: dict[_Path, _Path] = {}
+        self._aliases: dict[_Path, list[_Path]] = {}
+
+    def watch(self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        output = method(*args, **kwargs)
+        if context.module.scope is not None:
+            self._learn(context.module)
+        return output
+
+    def path(self, native: _Path) -> str:
+        parts = (self._listed.get(native[: depth + 1], (name,)) for depth, name in enumerate(native))
+        return "/".join(name for part in parts for name in part)
+
+    def paths(self, native: _Path) -> tuple[str, ...]:
+        """Its own path, and those by way of the other attributes that hold its module."""
+        others = [
+            self.path(alias + native[depth:])
+            for depth in range(1, len(native) + 1)
+            for alias in self._aliases.get(native[:depth], ())
+        ]
+        return tuple(dict.fromkeys([self.path(native), *others]))
+
+    def _learn(self, module: nn.Module) -> None:
+        for attribute, value in vars(module).items():
+            if attribute.startswith("_") or attribute == "parent":
+                continue
+            for place, child in _modules(value, (attribute,)):
+                if child.scope is None:
+                    continue
+                if child.path == (*module.path, "_".join(place)):
+                    self._listed[child.path] = place
+                elif (*module.path, *place) not in self._aliases.setdefault(child.path, []):
+                    self._aliases[child.path].append((*module.path, *place))
+
+
+def _modules(value: Any, place: _Path) -> Iterator[tuple[_Path, nn.Module]]:
+    if isinstance(value, nn.Module):
+        yield place, value
+    elif isinstance(value, list | tuple | Mapping):
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _modules(item, (*place, str(name)))
+
+
+@dataclass(frozen=True)
+class LinenAdapter:
+    leaves: list[Leaf]
+    has_statistics: bool
+    module: nn.Module
+    names: _Names
+    native: dict[str, _Path]
+    """Each array's collection, followed by its path there."""
+
+    def run(
+        self, arrays: Arrays, loss: LossCall, keys: Keys, train: bool, hook: Hook | None
+    ) -> tuple[jax.Array, dict[str, Any], Arrays]:
+        def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+            module = context.module
+            if hook and context.method_name == "__call__" and module.scope is not None and module.path:
+                paths = self.names.paths(module.path)
+                if hook.wants(paths):
+                    return hook(paths, lambda: method(*args, **kwargs))
+            return method(*args, **kwargs)
+
+        collections: dict[str, Any] = {}
+        for path, (*parents, name) in self.native.items():
+            node = collections
+            for parent in parents:
+                node = node.setdefault(parent, {})
+            node[name] = arrays[path]
+        apply = nn.apply(loss, self.module, mutable=nn.DenyList("params"))
+        with nn.intercept_methods(intercept):
+            (value, metrics), changed = apply(collections, rngs=dict(keys))
+        after = dict(_stored(changed))
+        return (
+            value,
+            metrics,
+            {path: after[native] for path, native in self.native.items() if native in after},
+        )
+
+
+def take_apart(module: nn.Module, loss: LossCall, keys: Keys) -> tuple[LinenAdapter, Arrays]:
+    names = _Names()
+    with nn.intercept_methods(names.watch):
+        collections = nn.init(loss, module)(dict(keys))
+    leaves, arrays, native = [], {}, {}
+    for place, stored in _stored(collections):
+        boxed = isinstance(stored, nn.meta.AxisMetadata)
+        array = jnp.asarray(jax.tree.leaves(stored)[0] if boxed else stored)
+        group = "params" if place[0] == "params" else "variables"
+        path, *aliases = (f"{group}/{path}" for path in names.paths(place[1:]))
+        if path in native:
+            raise UserError(
+                f"The collections {native[path][0]} and {place[0]} both hold {names.path(place[1:])}. "
+                "Rename one of the two variables."
+            )
+        axes = annotation(getattr(stored, "names", None), array.ndim) if boxed else None
+        leaves.append(Leaf.of(path, array, aliases=tuple(aliases), annotation=axes))
+        arrays[path], native[path] = array, place
+    return LinenAdapter(leaves, "batch_stats" in collections, module, names, native), arrays
+
+
+def _stored(collections: Any) -> Iterator[tuple[_Path, Any]]:
+    """Each variable. What `sow` collects, always in a tuple, starts empty in every step and is left out."""
+    for keys, value in jax.tree.leaves_with_path(
+        collections, is_leaf=lambda node: not isinstance(node, Mapping)
+    ):
+        place = tuple(join([key]) for key in keys)
+        if isinstance(value, nn.meta.AxisMetadata) or jax.tree_util.all_leaves([value]):
+            yield place, value
+        elif place[0] == "params" or not isinstance(value, tuple | None):
+            raise UserError(
+                f"The Linen variable {'/'.join(place)} is a {type(value).__name__}. "
+                "Make it an array or a dict of arrays."
+            )

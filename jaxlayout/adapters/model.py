@@ -1,0 +1,159 @@
+"""The config's model and loss, whichever library they are written in."""
+
+import contextlib
+import functools
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxlayout.adapters.interface import Adapter, Arrays, Hook, Keys, LossCall
+from jaxlayout.config import targets
+from jaxlayout.errors import UserError
+from jaxlayout.prng import by_name
+
+_LOGGED_BY_THE_LOOP = ("step", "loss", "eval_loss", "seconds_per_step")
+
+
+class Model:
+    """A model and its loss as pure functions of arrays by path. `initialise` must be traced first."""
+
+    adapter: Adapter
+    vocab_size: int | None = None
+    """Set where the built-in loss reads this model's logits, and token ids can be checked."""
+    architecture: Any = None
+    """What a built-in model says of its own shape, for `export`."""
+
+    def __init__(self, model: Mapping[str, Any], loss: Mapping[str, Any]) -> None:
+        self._make = targets.bind(model, "model", late=("rngs", "key"))
+        self._loss = targets.bind(loss, "loss")
+        self.pretrained: str | None = None
+        if self._make.func is getattr(sys.modules.get("jaxlayout.models"), "pretrained", None):
+            from jaxlayout.models.hub import skeleton
+
+            # The weights go from their files straight into shards, not through the model's constructor.
+            self._make = functools.partial(skeleton, *self._make.args, **self._make.keywords)
+            self.pretrained = self._make.keywords.get("name")
+        self._node = model
+
+    def initialise(self, keys: Keys, batch: Arrays) -> Arrays:
+        with _built_in_errors():
+            module = self._construct(keys)
+            self.adapter, arrays = _take_apart(module, self._loss_call(batch, keys, True), keys)
+        if self._loss.func is getattr(sys.modules.get("jaxlayout.losses"), "next_token", None):
+            size = getattr(module, "vocab_size", None)
+            self.vocab_size = size if isinstance(size, int) else None
+        if type(module).__module__.startswith("jaxlayout.models"):
+            self.architecture = module.architecture
+        return arrays
+
+    def loss(
+        self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool, hook: Hook | None = None
+    ) -> tuple[jax.Array, Arrays, Arrays]:
+        """The loss, its metrics, and the model's variables afterwards."""
+        with _built_in_errors():
+            value, metrics, changed = self.adapter.run(
+                arrays, self._loss_call(batch, keys, train), keys, train, hook
+            )
+        for name, metric in metrics.items():
+            if not isinstance(name, str) or name in _LOGGED_BY_THE_LOOP:
+                raise UserError(f"The loss returns a metric called {name!r}, which is taken. Rename it.")
+            _check_scalar(metric, f"The loss's metric '{name}'")
+        variables = {}
+        for path in (leaf.path for leaf in self.adapter.leaves if leaf.group == "variables"):
+            after = changed.get(path, arrays[path])
+            if jnp.shape(after) != arrays[path].shape:
+                raise UserError(
+                    f"The model changes the shape of {path} from {arrays[path].shape} to {jnp.shape(after)}. "
+                    "A compiled step needs every variable to keep its shape."
+                )
+            variables[path] = jnp.asarray(after, arrays[path].dtype)
+        return value, {name: jnp.asarray(metric, jnp.float32) for name, metric in metrics.items()}, variables
+
+    def _construct(self, keys: Keys) -> Any:
+        if "flax.nnx" not in sys.modules and not targets.accepts(self._make.func, "rngs"):
+            return _called(self._make, self._node, {"key": keys["params"]}, "model")
+        from flax import nnx
+
+        from jaxlayout.adapters.nnx import rngs
+
+        # Annotated variables would otherwise ask for a mesh with their own axis names.
+        with nnx.use_eager_sharding(False):
+            return _called(self._make, self._node, {"key": keys["params"], "rngs": rngs(keys)}, "model")
+
+    def _loss_call(self, batch: Arrays, keys: Keys, train: bool) -> LossCall:
+        def call(model: Any, **state: Any) -> tuple[jax.Array, dict[str, Any]]:
+            result = targets.call(
+                self._loss, "loss", model, dict(batch), keys=dict(keys), train=train, **state
+            )
+            value, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+            if not isinstance(metrics, Mapping):
+                raise UserError("The loss must return a number, or a number and a dict of metrics.")
+            _check_scalar(value, "The loss")
+            return jnp.asarray(value, jnp.float32), dict(metrics)
+
+        return call
+
+
+def _called(bound: functools.partial, node: Mapping[str, Any], offered: Mapping[str, Any], where: str) -> Any:
+    """Call a model's constructor with the keys that it takes, and likewise those of the modules nested in it."""
+    keywords = {
+        name: value
+        for name, value in offered.items()
+        if targets.accepts(bound.func, name) and name not in node
+    }
+    for name, inner in bound.keywords.items():
+        if isinstance(inner, functools.partial) and inner.func is _target_of(node[name], where):
+            own = {**offered, "key": by_name(offered["key"], name)}
+            keywords[name] = _called(inner, node[name], own, f"{where}.{name}")
+    return targets.call(bound, where, **keywords)
+
+
+def _target_of(node: Mapping[str, Any], where: str) -> Any:
+    """What a nested node is waiting to call, unless it asked to stay a callable."""
+    return None if node.get("_partial_") else targets.locate(node["_target_"], where)
+
+
+def _is_instance(value: Any, library: str) -> bool:
+    """A library that has not been imported cannot have made the model, so none is imported to ask."""
+    return library in sys.modules and isinstance(value, sys.modules[library].Module)
+
+
+def _take_apart(module: Any, loss: LossCall, keys: Keys) -> tuple[Adapter, Arrays]:
+    if _is_instance(module, "flax.nnx"):
+        from jaxlayout.adapters import nnx
+
+        return nnx.take_apart(module)
+    if _is_instance(module, "flax.linen"):
+        from jaxlayout.adapters import linen
+
+        return linen.take_apart(module, loss, keys)
+    parts = module if isinstance(module, tuple) and len(module) == 2 else (module,)
+    if _is_instance(parts[0], "equinox"):
+        from jaxlayout.adapters import equinox
+
+        return equinox.take_apart(*parts)
+    raise UserError(
+        f"model._target_ returned a {type(module).__name__}, not an NNX, Linen or Equinox module."
+    )
+
+
+def _check_scalar(value: Any, what: str) -> None:
+    if getattr(value, "shape", None) != () and not isinstance(value, int | float):
+        found = f"has shape {value.shape}" if hasattr(value, "shape") else f"is a {type(value).__name__}"
+        raise UserError(f"{what} {found}, but must be one number. Return the mean over the batch.")
+
+
+@contextlib.contextmanager
+def _built_in_errors() -> Iterator[None]:
+    """The built-in models and loss import nothing of ours, so they report mistakes as ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+        if frame.f_globals.get("__name__", "").startswith(("jaxlayout.models", "jaxlayout.losses")):
+            raise UserError(str(error)) from None
+        raise

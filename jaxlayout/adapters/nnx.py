@@ -1,0 +1,127 @@
+"""Flax NNX."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxlayout import prng
+from jaxlayout.adapters.interface import Arrays, Hook, Keys, LossCall, annotation, hooked_class, join
+from jaxlayout.layout.record import Leaf
+
+
+@dataclass(frozen=True)
+class _RngSlot:
+    """A key or count inside the model. It is made anew for each step, so it is not part of the state."""
+
+    path: str
+    shape: tuple[int, ...]
+    stream: str | None
+    """None for a count."""
+
+    def value(self, keys: Keys) -> jax.Array:
+        if self.stream is None:
+            return jnp.zeros(self.shape, jnp.uint32)
+        key = prng.by_name(keys.get(self.stream, keys["dropout"]), self.path)
+        if not self.shape:
+            return key
+        layers = jnp.arange(math.prod(self.shape))
+        return jax.vmap(lambda layer: prng.by_number(key, layer))(layers).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class NnxAdapter:
+    leaves: list[Leaf]
+    has_statistics: bool
+    graph: Any
+    structure: Any
+    slots: list[str | _RngSlot]
+
+    def run(
+        self, arrays: Arrays, loss: LossCall, keys: Keys, train: bool, hook: Hook | None
+    ) -> tuple[jax.Array, dict[str, Any], Arrays]:
+        values = [arrays[slot] if isinstance(slot, str) else slot.value(keys) for slot in self.slots]
+        with nnx.use_eager_sharding(False):
+            model = nnx.merge(self.graph, self.structure.unflatten(values))
+            (model.train if train else model.eval)()
+            if hook:
+                _install(hook, model)
+            value, metrics = loss(model)
+        after = {f"variables/{path}": array for path, _, array in _arrays(nnx.state(model))}
+        return value, metrics, {path: after.get(path, arrays[path]) for path in arrays if _is_variable(path)}
+
+
+def rngs(keys: Keys) -> nnx.Rngs:
+    return nnx.Rngs(**({"default": prng.by_name(keys["params"], "default")} | dict(keys)))
+
+
+def take_apart(model: nnx.Module) -> tuple[NnxAdapter, Arrays]:
+    graph, state = nnx.split(model)
+    places = _places(model)
+    other_paths = {path: paths for _, paths in places.values() for path in paths}
+    leaves, arrays, has_statistics = [], {}, False
+    slots: list[str | _RngSlot] = []
+    for path, variable, array in _arrays(state):
+        if isinstance(variable, nnx.RngState):
+            stream = variable.tag if isinstance(variable, nnx.RngKey) else None
+            slots.append(_RngSlot(path, array.shape, stream))
+            continue
+        array = jnp.asarray(array)
+        group = "params" if isinstance(variable, nnx.Param) else "variables"
+        names = variable.get_metadata().get("out_sharding") if isinstance(variable, nnx.Variable) else None
+        aliases = tuple(f"{group}/{other}" for other in other_paths.get(path, ()) if other != path)
+        names = getattr(names, "spec", names)
+        leaves.append(
+            Leaf.of(f"{group}/{path}", array, aliases=aliases, annotation=annotation(names, array.ndim))
+        )
+        slots.append(f"{group}/{path}")
+        arrays[f"{group}/{path}"] = array
+        has_statistics |= isinstance(variable, nnx.BatchStat)
+    return NnxAdapter(leaves, has_statistics, graph, jax.tree.structure(state), slots), arrays
+
+
+def _is_variable(path: str) -> bool:
+    return path.startswith("variables/")
+
+
+def _arrays(state: Any) -> Iterator[tuple[str, Any, Any]]:
+    """Each array with its path and its variable, in the order in which JAX flattens the state."""
+    for keys, node in jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable)):
+        for inner, array in jax.tree.leaves_with_path(node):
+            yield join(keys + inner[1:]), node, array
+
+
+def _places(model: nnx.Module) -> dict[int, tuple[Any, list[str]]]:
+    """Every module and variable with all of its paths. NNX itself reports only the first."""
+    places: dict[int, tuple[Any, list[str]]] = {}
+
+    def visit(node: Any, path: tuple[str, ...], ancestors: frozenset[int]) -> None:
+        if id(node) in ancestors:
+            return
+        if isinstance(node, nnx.Module | nnx.Variable):
+            places.setdefault(id(node), (node, []))[1].append("/".join(path))
+        children: Any = ()
+        if isinstance(node, nnx.Pytree):
+            children = vars(node).items()
+        elif isinstance(node, Mapping):
+            children = node.items()
+        elif isinstance(node, list | tuple):
+            children = enumerate(node)
+        for name, child in children:
+            visit(child, (*path, str(name)), ancestors | {id(node)})
+
+    visit(model, (), frozenset())
+    return places
+
+
+def _install(hook: Hook, model: nnx.Module) -> None:
+    for node, paths in _places(model).values():
+        if isinstance(node, nnx.Module) and callable(node) and node is not model and hook.wants(tuple(paths)):
+            is_pytree = jax.tree_util.is_tree_node(type(node))
+            object.__setattr__(
+                node, "__class__", hooked_class(type(node), tuple(paths), hook, pytree=is_pytree)
+            )

@@ -1,0 +1,74 @@
+"""Hydra's own command line: its help, its information pages, and sweeps with a process for each job."""
+
+import subprocess
+import sys
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from jaxlayout.config.compose import load_config, split_recipe, stage
+from jaxlayout.config.recipes import options, shipped
+from jaxlayout.errors import log
+
+
+def run_hydra(overrides: list[str], flags: list[str]) -> int:
+    names, rest = split_recipe(overrides)
+    sweeping = bool({"--multirun", "-m"} & set(flags))
+    recipes = [name for given in names for name in (given.split(",") if sweeping else [given])]
+    prepared, _ = stage(recipes[0] if recipes else None, rest)
+    if sweeping:
+        _check_jobs(recipes, rest)
+    if len(recipes) > 1:
+        for number in range(len(recipes)):
+            ConfigStore.instance().store(group="also", name=str(number), node={}, package="_global_")
+        prepared.append("+also=" + ",".join(map(str, range(len(recipes)))))
+    own_dir = next((line.partition("=")[2] for line in rest if line.lstrip("+").startswith("run_dir=")), None)
+    if sweeping and own_dir:
+        prepared.append(f"hydra.sweep.dir={own_dir}")
+    prepared.append(f"hydra.help.footer='Built-in recipes: {', '.join(options('recipe'))}'")
+    ours = {line for line in prepared if line.partition("=")[0].lstrip("+") not in _keys(rest)}
+    statuses: list[int] = []
+
+    @hydra.main(config_path=str(shipped("conf")), config_name="config", version_base="1.3")
+    def job(_: Any) -> None:
+        context = HydraConfig.get()
+        recipe = recipes[int(context.runtime.choices.get("also", 0)) :][:1]
+        lines = [
+            line for line in context.overrides.task if line not in ours and not line.startswith("+also=")
+        ]
+        lines = [*(f"+recipe={name}" for name in recipe), *lines]
+        log.info(f"Job {context.job.num}: {' '.join(lines)}")
+        if statuses and statuses[-1] == 143:
+            return
+        # Virtual devices and JAX's switches are set once a process.
+        command = [sys.executable, "-m", "jaxlayout.train", *lines, f"run_dir='{context.runtime.output_dir}'"]
+        statuses.append(subprocess.run(command, check=False).returncode)
+
+    original, sys.argv = sys.argv, ["jaxlayout train", *prepared, *flags]
+    try:
+        job()
+    finally:
+        sys.argv = original
+    return next((status if status > 0 else 128 - status for status in reversed(statuses) if status), 0)
+
+
+def _keys(overrides: list[str]) -> set[str]:
+    return {line.partition("=")[0].lstrip("+") for line in overrides}
+
+
+def _check_jobs(recipes: list[str], overrides: list[str]) -> None:
+    """Every value of the sweep is tried once, so that a mistake shows before the first job runs."""
+    choices = []
+    for override in OverridesParser.create().parse_overrides(overrides):
+        if override.is_interval_sweep():
+            continue
+        values = override.sweep_string_iterator() if override.is_sweep_override() else ()
+        choices.append(
+            [f"{override.get_key_element()}={value}" for value in values] or [str(override.input_line)]
+        )
+    for turn in range(max(len(recipes), *map(len, choices), 1)):
+        recipe = recipes[turn % len(recipes)] if recipes else None
+        load_config(recipe, [lines[turn % len(lines)] for lines in choices])

@@ -1,0 +1,48 @@
+"""Finds the command, and turns a user's mistake into one message and exit status 2."""
+
+import importlib
+import logging
+import sys
+
+from jaxlayout.errors import UserError, log, printable, suggestion
+
+COMMANDS = {
+    "train": "train a recipe",
+    "plan": "show a recipe's layout and its cost, without devices",
+    "check": "compare one step under a layout with one on a single device",
+    "reshard": "write a checkpoint again for another mesh and layout",
+    "inspect": "list a checkpoint's arrays",
+    "slice": "read part of one stored array",
+    "diff": "compare two checkpoints' values",
+    "verify": "check every stored byte against its checksum",
+    "export": "write a checkpoint as a Hugging Face model folder",
+}
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def main(argv: list[str] | None = None) -> int:
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help"):
+        commands = "\n".join(f"  {command:<9}{text}" for command, text in COMMANDS.items())
+        print(f"usage: jaxlayout COMMAND ...\n\n{commands}\n\njaxlayout COMMAND --help says more.")
+        return 0
+    handler, level = _ToStderr(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        if name not in COMMANDS:
+            raise UserError(f"There is no command '{name}'. {suggestion(name, COMMANDS)}")
+        return importlib.import_module(f"jaxlayout.cli.{name}").main(arguments)
+    except UserError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+        log.propagate = True

@@ -1,0 +1,138 @@
+"""The mesh, shardings, keys and checkpoints for people who keep their own training loop."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxlayout import prng
+from jaxlayout.checkpoint import folder
+from jaxlayout.checkpoint.restore import restore
+from jaxlayout.checkpoint.save import Saver
+from jaxlayout.checkpoint.stored import open_checkpoint
+from jaxlayout.config.compose import load_config
+from jaxlayout.errors import UserError
+from jaxlayout.layout.mesh import build_mesh
+from jaxlayout.layout.mistakes import Mistakes
+from jaxlayout.layout.optimizer_state import optimizer_leaves
+from jaxlayout.layout.paths import flatten, map_with_path
+from jaxlayout.layout.record import Layout, Leaf
+from jaxlayout.layout.resolver import resolve, warn_if_replicated
+from jaxlayout.layout.shardings import sharding, tree_shardings, with_shardings
+from jaxlayout.layout.step import StepLayout
+from jaxlayout.training.rewrite import Weight, rewritten
+
+
+class Setup:
+    """Reads a recipe's `mesh`, `layout`, `prng`, `run_dir` and `checkpoint.keep`. Make it before any array."""
+
+    shardings: dict[str, Any]
+    """After `init`: a sharding for each array of the state, in the state's structure."""
+    _layout: Layout
+
+    def __init__(self, recipe: str | Path | None = None, overrides: Sequence[str] = ()) -> None:
+        self._config = config = load_config(recipe, overrides)
+        if config.layout.activations or config.layout.remat or config.train.ensemble.size:
+            raise UserError(
+                "layout.activations, layout.remat and train.ensemble need `jaxlayout train`, which calls the "
+                "model itself. In your own loop, use jax.lax.with_sharding_constraint, jax.checkpoint or jax.vmap."
+            )
+        self.mesh = build_mesh(config.mesh)
+        self._step = StepLayout(config.layout, dict(self.mesh.shape), config.train)
+        self._streams = prng.resolve_streams(config.prng)
+        prng.check_streams(self._streams, config.prng.partitionable, self.mesh.size)
+        jax.config.update("jax_threefry_partitionable", config.prng.partitionable)
+        make_roots = functools.partial(prng.root_keys, self._streams)
+        self._roots = jax.jit(make_roots, out_shardings=sharding(self.mesh, ()))(
+            prng.seed_words(self._streams)
+        )
+        self._saver = Saver()
+
+    def init(self, make_params: Callable[[jax.Array], Any], optimizer: Any) -> dict[str, Any]:
+        """`{"params": make_params(key), "optimizer": its Optax state}`, made straight into shards."""
+
+        def make_state(key: jax.Array) -> dict[str, Any]:
+            params = make_params(prng.by_name(key, "init"))
+            return {"params": params, "optimizer": optimizer.init(params)}
+
+        state = jax.eval_shape(make_state, self._roots["params"])
+        leaves = [Leaf.of(path, array) for path, array in flatten({"params": state["params"]}).items()]
+        leaves += optimizer_leaves(optimizer.init, state["params"])
+        leaves += [Leaf.of(f"prng/{name}", key) for name, key in self._roots.items()]
+        self._layout = resolve(leaves, self._config.layout, self._step.mesh)
+        warn_if_replicated(self._layout)
+        self.shardings = tree_shardings(self._layout, self.mesh, state)
+        return jax.jit(make_state, out_shardings=self.shardings)(self._roots["params"])
+
+    def keys(self, step: int) -> dict[str, jax.Array]:
+        """Each stream's key for the update that follows `step` others."""
+        return jax.jit(prng.keys_at)(self._roots, step)
+
+    def shard(self, batch: Mapping[str, Any]) -> dict[str, jax.Array]:
+        """A whole batch, as a dict of arrays, split as `layout.batch` and `layout.inputs` say."""
+        mistakes = Mistakes()
+        size = len(next(iter(batch.values())))
+        fields = {name: Leaf(name, field.shape[1:], str(field.dtype)) for name, field in batch.items()}
+        placed = self._step.for_batch_size(size).inputs(fields, mistakes)
+        mistakes.raise_any()
+        return jax.device_put(
+            dict(batch), {name: sharding(self.mesh, field.spec) for name, field in placed.items()}
+        )
+
+    def gathering(self, loss: Callable[..., Any]) -> Callable[..., Any]:
+        """`loss(params, ...)` with each weight gathered where it is used. Differentiate this, not `loss`."""
+
+        def weight(path: str, array: jax.Array) -> Weight:
+            spec = self._layout.arrays[f"params/{path}"].spec
+            return Weight(array, spec, self._step.in_use(spec, {}))
+
+        @functools.wraps(loss)
+        def gathered(params: Any, *args: Any, **kwargs: Any) -> Any:
+            weights = map_with_path(weight, params)
+            return rewritten(lambda params: loss(params, *args, **kwargs), weights, self.mesh.abstract_mesh)
+
+        return gathered
+
+    def save(self, state: Mapping[str, Any], step: int, wait: bool = False) -> None:
+        """Write `run_dir/checkpoints/STEP` in the background. The state may be donated on return."""
+        self._settle()
+        tree = {**state, "prng": self._roots}
+        self._saver.save(
+            folder.step_path(self._run_dir(), step),
+            tree,
+            layout=self._layout,
+            step=step,
+            run=self._keys_record(),
+        )
+        if wait:
+            self._settle()
+
+    def restore(self, state: dict[str, Any]) -> tuple[dict[str, Any], int]:
+        """The latest checkpoint in this layout's shards, and its step; or `state` and 0 if there is none."""
+        self._saver.wait()
+        if not folder.steps(self._run_dir()):
+            return state, 0
+        stored = open_checkpoint(self._run_dir())
+        before = {name: (stored.run or {}).get(name) for name in self._keys_record()}
+        if before != self._keys_record():
+            raise UserError(
+                f"{stored.path} was written with other random numbers: {before}, not {self._keys_record()}. "
+                "Put the prng settings back, or choose a new run_dir."
+            )
+        arrays = restore(stored, flatten(with_shardings(state, self.shardings)))
+        return map_with_path(lambda path, _: arrays[path], state), stored.step or 0
+
+    def _settle(self) -> None:
+        self._saver.wait()
+        if jax.process_index() == 0:
+            folder.prune(self._run_dir(), self._config.checkpoint.keep)
+
+    def _keys_record(self) -> dict[str, Any]:
+        return prng.describe(self._streams, self._config.prng.partitionable)
+
+    def _run_dir(self) -> str:
+        if self._config.run_dir is None:
+            raise UserError("Saving and restoring need a folder. Set run_dir in the recipe or the overrides.")
+        return self._config.run_dir

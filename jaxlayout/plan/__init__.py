@@ -1,0 +1,1 @@
+"""What a run will hold and cost, worked out before it starts."""

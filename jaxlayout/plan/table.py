@@ -1,0 +1,86 @@
+"""The layout as tables for a terminal."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from jaxlayout.errors import printable
+from jaxlayout.layout.mistakes import Mistakes
+from jaxlayout.layout.paths import fold
+from jaxlayout.layout.record import Layout, format_bytes, format_spec
+from jaxlayout.training.arrangement import Arrangement
+
+
+def print_layout(arrangement: Arrangement) -> None:
+    layout = arrangement.layout
+    print("Mesh: " + " x ".join(f"{axis}={size}" for axis, size in layout.axes_in_use().items()))
+    print_table(["array", "shape", "dtype", "spec", "shard", "a device", "rule"], _array_rows(layout))
+    inputs = [
+        [name, _shape(field.shape), format_spec(field.spec), _shape(field.shard_shape), field.rule or ""]
+        for name, field in arrangement.inputs.items()
+    ]
+    print_table(["input", "shape", "spec", "shard", "rule"], inputs)
+    print_table(["module", "output", "spec", "rule", "remat"], _module_rows(arrangement))
+    for memory, place in (("device", "on each device"), ("pinned_host", "in host memory, for each device")):
+        totals = layout.bytes_per_device(memory)
+        if any(totals.values()):
+            print(
+                f"State {place}: "
+                + ", ".join(f"{group} {format_bytes(size)}" for group, size in totals.items())
+            )
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    if table.row_count:
+        # In a file or a pipe, each row stays on one line.
+        Console(width=None if sys.stdout.isatty() else 1000).print(table)
+
+
+def _array_rows(layout: Layout) -> Iterable[list[str]]:
+    likeness = {path: (a.shape, a.dtype, a.spec, a.memory, a.rule) for path, a in layout.arrays.items()}
+    groups = list(dict.fromkeys(array.group for array in layout.arrays.values()))
+    folded = sorted(fold(likeness).items(), key=lambda item: groups.index(item[0].partition("/")[0]))
+    for label, paths in folded:
+        array = layout.arrays[paths[0]]
+        remarks = [
+            array.note,
+            array.memory != "device" and array.memory,
+            *(f"also {a}" for a in array.aliases[:2]),
+        ]
+        yield [
+            label,
+            _shape(array.shape),
+            array.dtype,
+            format_spec(array.spec),
+            _shape(array.shard_shape),
+            format_bytes(array.shard_bytes * len(paths)),
+            "; ".join(filter(None, [array.rule, *remarks])),
+        ]
+
+
+def _module_rows(arrangement: Arrangement) -> Iterable[list[str]]:
+    rows = {}
+    for paths, output in arrangement.blueprint.modules.items():
+        decision = output and arrangement.step.activation(paths, output.shape, Mistakes())
+        spec = decision and ["any" if dim in decision.open_dims else e for dim, e in enumerate(decision.spec)]
+        cells = (
+            _shape(output.shape) if output else "",
+            format_spec(spec) if decision else "",
+            (decision.rule or "") if decision else "",
+            arrangement.step.remat(paths) or "",
+        )
+        rows |= dict.fromkeys(paths, cells)
+    return ([label, *rows[paths[0]]] for label, paths in fold(rows).items())
+
+
+def _shape(shape: Sequence[int]) -> str:
+    return " x ".join(map(str, shape)) or "scalar"

@@ -1,0 +1,1 @@
+"""From a config to a compiled step, and the loop around it."""

@@ -1,0 +1,45 @@
+"""A blueprint laid out on axis sizes: every placement decided and checked, with no device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from jaxlayout import prng
+from jaxlayout.config.schema import LayoutConfig
+from jaxlayout.layout.mistakes import Mistakes
+from jaxlayout.layout.record import Layout, Placement, Spec, ways
+from jaxlayout.layout.resolver import resolve, warn_if_replicated
+from jaxlayout.layout.step import StepLayout
+from jaxlayout.training.blueprint import Blueprint
+from jaxlayout.training.hooks import remat_policies
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    blueprint: Blueprint
+    layout: Layout
+    step: StepLayout
+    inputs: Mapping[str, Placement]
+    """The fields of one micro-batch."""
+
+    def member_spec(self, path: str) -> Spec:
+        return self.layout.arrays[path].spec[len(self.blueprint.members) :]
+
+    def review(self) -> None:
+        """Tell the user what this layout gives up, and refuse a generator that cannot run under it."""
+        devices = ways(tuple(self.layout.mesh), self.layout.mesh)
+        prng.check_streams(self.blueprint.streams, self.blueprint.config.prng.partitionable, devices)
+        warn_if_replicated(self.layout)
+
+
+def arrange(blueprint: Blueprint, mesh: Mapping[str, int], rules: LayoutConfig | None = None) -> Arrangement:
+    """Resolve the config's layout, or other `rules`. Raises all of their mistakes at once."""
+    rules, train = rules or blueprint.config.layout, blueprint.config.train
+    ensemble = (train.ensemble.size, train.ensemble.axis) if train.ensemble.size else None
+    mistakes = Mistakes()
+    layout = resolve(blueprint.leaves, rules, mesh, ensemble, mistakes)
+    step = StepLayout(rules, mesh, train)
+    inputs = step.inputs(blueprint.fields, mistakes)
+    if rules.activations or rules.remat:
+        step.check_modules(blueprint.modules, remat_policies(), mistakes)
+    mistakes.raise_any()
+    return Arrangement(blueprint, layout, step, inputs)

@@ -1,0 +1,70 @@
+"""Evaluation: every example once, in order, with no padding."""
+
+import contextlib
+from collections import Counter
+
+import jax
+import numpy as np
+
+from jaxlayout.adapters.interface import Arrays
+from jaxlayout.errors import UserError
+from jaxlayout.training.feed import Feed, prefetched
+from jaxlayout.training.program import Program
+
+
+class Evaluation:
+    def __init__(self, program: Program) -> None:
+        blueprint, train = program.blueprint, program.arrangement.step.train
+        self._program, self._batches = program, blueprint.eval_batches
+        self._size = program.arrangement.step.micro_batch
+        self._examples = self._batches.examples if self._batches else 0
+        if train.eval_batches is not None:
+            self._examples = min(self._examples, train.eval_batches * train.batch_size)
+        self._compiled: dict[int, jax.stages.Compiled] = {}
+        self._feeds: dict[int, Feed] = {}
+        if not self._batches:
+            return
+        if self._batches.fields != blueprint.batches.fields:
+            raise UserError(
+                f"The data's items have {_described(blueprint.batches.fields)} for training, but "
+                f"{_described(self._batches.fields)} for evaluation. Give both the same fields."
+            )
+        for rows in {min(self._size, self._examples), self._examples % self._size} - {0}:
+            self._feeds[rows] = Feed(self._batches, program.abstract_batch(rows), blueprint.model.vocab_size)
+
+    def __call__(self, state: Arrays, done: jax.Array) -> dict[str, np.ndarray]:
+        """`eval_loss` and the loss's other metrics, or nothing where the data has no evaluation split."""
+        totals: Counter = Counter()
+
+        def add(metrics: Arrays, rows: int) -> None:
+            values = {name: np.asarray(value, np.float64) for name, value in metrics.items()}
+            weight = values.pop("weight", np.float64(rows))
+            totals.update({name: np.where(weight > 0, value, 0) * weight for name, value in values.items()})
+            totals.update(weight=weight)
+
+        starts = range(0, self._examples, self._size)
+        waiting = None
+        with contextlib.closing(prefetched(self._read, starts)) as batches:
+            for start, batch in zip(starts, batches, strict=True):
+                rows = self._rows(start)
+                if rows not in self._compiled:
+                    self._compiled[rows] = self._program.compile_evaluation(rows)
+                launched = self._compiled[rows](state, done, self._program.counter(start), batch), rows
+                if waiting:
+                    add(*waiting)
+                waiting = launched
+        if waiting:
+            add(*waiting)
+        weight = totals.pop("weight", None)
+        with np.errstate(invalid="ignore"):
+            return {f"eval_{name}": total / weight for name, total in totals.items()}
+
+    def _rows(self, start: int) -> int:
+        return min(self._size, self._examples - start)
+
+    def _read(self, start: int) -> Arrays:
+        return self._feeds[self._rows(start)].read(start + np.arange(self._rows(start)))
+
+
+def _described(fields: dict) -> str:
+    return ", ".join(f"{name} {dtype}{list(shape)}" for name, (shape, dtype) in fields.items())

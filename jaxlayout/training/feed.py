@@ -1,0 +1,90 @@
+"""Batches onto their devices, read ahead while the devices work."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxlayout.adapters.interface import Arrays
+from jaxlayout.data.batches import Batches
+from jaxlayout.errors import UserError
+
+T = TypeVar("T")
+_AHEAD = 2
+
+
+class Feed:
+    """Reads only the examples that this process's devices hold."""
+
+    def __init__(
+        self, batches: Batches, targets: Mapping[str, jax.ShapeDtypeStruct], vocab_size: int | None = None
+    ) -> None:
+        self._batches, self._targets, self._vocab_size = batches, targets, vocab_size
+        # With accumulation an example's place has two dimensions: the micro-batch, and the row in it.
+        name, target = next(iter(targets.items()))
+        self._places_shape = target.shape[: target.ndim - len(batches.fields[name][0])]
+        self._held = np.zeros(self._places_shape, bool)
+        for target in targets.values():
+            for index in target.sharding.addressable_devices_indices_map(target.shape).values():
+                self._held[index[: self._held.ndim]] = True
+        self._row = (self._held.cumsum() - 1).reshape(self._places_shape)
+
+    def read(self, examples: np.ndarray) -> Arrays:
+        wanted = examples[self._held.ravel()]
+        fields = self._batches.read(wanted)
+        if self._vocab_size is not None:
+            check_token_ids(fields, wanted, self._vocab_size)
+        return {name: self._placed(fields[name], target) for name, target in self._targets.items()}
+
+    def step(self, done: int) -> Arrays:
+        """The batch of the update that follows `done` others."""
+        return self.read(self._batches.indices(done))
+
+    def _placed(self, rows: np.ndarray, target: jax.ShapeDtypeStruct) -> jax.Array:
+        places = self._held.ndim
+
+        def shard(index: Any) -> np.ndarray:
+            return rows[(self._row[index[:places]], *index[places:])]
+
+        return jax.make_array_from_callback(target.shape, target.sharding, shard, target.dtype)
+
+
+def check_token_ids(fields: Mapping[str, np.ndarray], examples: np.ndarray, vocab_size: int) -> None:
+    """JAX gives an id past a table's end a row of NaNs, or the last row, and raises nothing."""
+    for name in ("inputs", "targets"):
+        ids = fields.get(name)
+        if (
+            ids is None
+            or ids.dtype.kind not in "iu"
+            or not ids.size
+            or (ids.min() >= 0 and ids.max() < vocab_size)
+        ):
+            continue
+        worst = ids.min() if ids.min() < 0 else ids.max()
+        fix = (
+            "Give a token that should not count a valid id and a 0 in `weights`."
+            if worst < 0
+            else f"Set model.vocab_size to at least {worst + 1}, or use the model's own tokenizer."
+        )
+        raise UserError(
+            f"Data item {examples[np.argwhere(ids == worst)[0][0]]} has the token id {worst} in '{name}', "
+            f"outside the model's vocabulary of {vocab_size}. {fix}"
+        )
+
+
+def prefetched(read: Callable[[Any], T], wanted: Iterable[Any]) -> Generator[T, None, None]:
+    """`map(read, wanted)`, with one thread a little ahead. An exception surfaces at its own item."""
+    pool = ThreadPoolExecutor(1, thread_name_prefix="jaxlayout-feed")
+    ahead: deque[Future[T]] = deque()
+    try:
+        for item in wanted:
+            ahead.append(pool.submit(read, item))
+            if len(ahead) > _AHEAD:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

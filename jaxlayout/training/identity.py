@@ -1,0 +1,68 @@
+"""What a checkpoint records of its run, and how a later config differs from that."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxlayout import prng
+from jaxlayout.config.parse import plain
+from jaxlayout.training.blueprint import Blueprint
+
+_AFFECT_RESULTS = ("accumulate", "clip_norm", "freeze", "compute_dtype", "matmul_precision", "per_example")
+_ABSENT = "absent"
+
+
+def describe(blueprint: Blueprint) -> dict[str, Any]:
+    config = blueprint.config
+    return {
+        **prng.describe(blueprint.streams, config.prng.partitionable),
+        "batch_size": config.train.batch_size,
+        "examples": blueprint.batches.examples,
+        "ensemble": plain(config.train.ensemble) if config.train.ensemble.size else None,
+        "architecture": blueprint.model.architecture,
+        "train": {name: plain(getattr(config.train, name)) for name in _AFFECT_RESULTS},
+    } | {name: plain(getattr(config, name)) for name in ("model", "loss", "data", "optimizer")}
+
+
+def another_run(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """The differences that would silently change the random numbers or the order of the data."""
+
+    def essentials(run: Mapping[str, Any]) -> dict[str, Any]:
+        both = [name for name in now["streams"] if name in stored["streams"]]
+        return {
+            "prng": {
+                "streams": {name: run["streams"][name] for name in both},
+                "partitionable": run["partitionable"],
+            },
+            "train": {
+                "batch_size": run["batch_size"],
+                "ensemble": {"size": (run["ensemble"] or {}).get("size")},
+            },
+            "the number of training examples": run["examples"],
+        }
+
+    return _differences(essentials(stored), essentials(now))
+
+
+def other_changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """The differences that affect results, but that people make on purpose."""
+
+    def settings(run: Mapping[str, Any]) -> dict[str, Any]:
+        members = {"ensemble": {"optimizer": (run["ensemble"] or {}).get("optimizer", {})}}
+        nodes = {name: run[name] for name in ("model", "loss", "data", "optimizer")}
+        return nodes | {"train": run["train"] | members, "prng": {"streams": sorted(run["streams"])}}
+
+    return _differences(settings(stored), settings(now))
+
+
+def _differences(before: Any, after: Any, key: str = "") -> list[str]:
+    if isinstance(before, Mapping) and isinstance(after, Mapping):
+        old, new = ({str(name): item for name, item in side.items()} for side in (before, after))
+        return [
+            line
+            for name in old | new
+            for line in _differences(
+                old.get(name, _ABSENT), new.get(name, _ABSENT), f"{key}.{name}" if key else name
+            )
+        ]
+    shown = ("null" if value is None else value for value in (before, after))
+    return [] if before == after else ["{} was {}, and is now {}".format(key, *shown)]

@@ -1,0 +1,180 @@
+"""One member's loss and gradient on a batch, under a layout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import AbstractMesh
+
+from jaxlayout import prng
+from jaxlayout.adapters.interface import Arrays, Keys
+from jaxlayout.layout.record import ways
+from jaxlayout.layout.shardings import sharding, without
+from jaxlayout.training.arrangement import Arrangement
+from jaxlayout.training.hooks import Rules
+from jaxlayout.training.rewrite import Weight, gather, rewritten
+
+
+class Outcome(NamedTuple):
+    metrics: Arrays
+    """Means over the batch, `loss` among them, and `weight` where the loss gives one."""
+    variables: Arrays
+    norms: jax.Array | None = None
+    """Each example's gradient norm, where those are clipped."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    arrangement: Arrangement
+    mesh: AbstractMesh
+
+    def gradient(self, arrays: Arrays, batch: Arrays, keys: Keys) -> tuple[Arrays, Outcome]:
+        """Of the whole batch, which has a leading dimension of micro-batches where there are several."""
+        train = self.arrangement.step.train
+        if train.accumulate == 1:
+            return self._micro_gradient(arrays, batch, keys, 0)
+
+        def add(carry: tuple[Arrays, Arrays], piece: tuple[Arrays, jax.Array]) -> tuple[Any, Any]:
+            total, variables = carry
+            micro, index = piece
+            own_keys = keys if train.per_example.enabled else prng.keys_at(keys, index)
+            first = index * self.arrangement.step.micro_batch
+            grads, outcome = self._micro_gradient(arrays | variables, micro, own_keys, first)
+            weight = outcome.metrics.get("weight", 1.0)
+            total = {path: total[path] + _scaled(grad, weight) for path, grad in grads.items()}
+            return (self._in_shards(total), outcome.variables), (outcome.metrics, outcome.norms)
+
+        trained = {path: arrays[path] for path in self.arrangement.blueprint.trained}
+        zeros = {
+            path: jnp.zeros(a.shape, jnp.promote_types(a.dtype, jnp.float32)) for path, a in trained.items()
+        }
+        variables = {path: array for path, array in arrays.items() if path.startswith("variables/")}
+        pieces = (batch, jnp.arange(train.accumulate))
+        (total, variables), (each, norms) = jax.lax.scan(add, (self._in_shards(zeros), variables), pieces)
+        weight = _weights(each).sum()
+        grads = {
+            path: (total[path] / jnp.where(weight > 0, weight, 1)).astype(a.dtype)
+            for path, a in trained.items()
+        }
+        return grads, Outcome(_mean(each), variables, norms)
+
+    def forward(self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool, first: Any = 0) -> Outcome:
+        """One micro-batch, whose first example has the place `first` in the whole batch."""
+
+        def run(arrays: Arrays) -> Outcome:
+            if not self.arrangement.step.train.per_example.enabled:
+                return self._plain(arrays, batch, keys, train)
+            each = self._over_examples(
+                lambda one, own: self._plain(arrays, one, own, train).metrics, batch, keys, first
+            )
+            return Outcome(
+                _mean(each), {path: a for path, a in arrays.items() if path.startswith("variables/")}
+            )
+
+        arrays = self.arrangement.blueprint.cast(arrays)
+        if self.mesh.size == 1 and not self.arrangement.step.rules.remat:
+            return run(arrays)
+        return rewritten(run, self._weights(arrays), self.mesh)
+
+    def _plain(self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool) -> Outcome:
+        blueprint, step = self.arrangement.blueprint, self.arrangement.step
+        hook = Rules(step, self.mesh) if step.rules.activations or step.rules.remat else None
+        loss, metrics, variables = blueprint.model.loss(
+            arrays, blueprint.cast(batch, inputs=True), keys, train, hook
+        )
+        return Outcome({"loss": loss} | metrics, variables)
+
+    def _micro_gradient(
+        self, arrays: Arrays, batch: Arrays, keys: Keys, first: Any
+    ) -> tuple[Arrays, Outcome]:
+        if self.arrangement.step.train.per_example.clip_norm is not None:
+            return self._clipped_gradient(arrays, batch, keys, first)
+        grads, outcome = self._grad(lambda arrays: self.forward(arrays, batch, keys, True, first), arrays)
+        return self._in_shards(grads), outcome
+
+    def _clipped_gradient(
+        self, arrays: Arrays, batch: Arrays, keys: Keys, first: Any
+    ) -> tuple[Arrays, Outcome]:
+        # Every example's gradient is as large as the gathered weights, so gathering by layer would save nothing.
+        gathered = {path: gather(weight, self.mesh) for path, weight in self._weights(arrays).items()}
+        blueprint, limit = self.arrangement.blueprint, self.arrangement.step.train.per_example.clip_norm
+
+        def one(example: Arrays, own: Keys) -> tuple[Arrays, Arrays, jax.Array]:
+            def run(arrays: Arrays) -> Outcome:
+                return rewritten(
+                    lambda arrays: self._plain(arrays, example, own, True), blueprint.cast(arrays), self.mesh
+                )
+
+            grads, outcome = self._grad(run, gathered)
+            return grads, outcome.metrics, optax.tree.norm(grads)
+
+        grads, each, norms = self._over_examples(one, batch, keys, first)
+        shares = _shares(each) * limit / jnp.maximum(norms, limit)
+        total = {path: _scaled(grad, shares).sum(0).astype(grad.dtype) for path, grad in grads.items()}
+        variables = {path: array for path, array in arrays.items() if path.startswith("variables/")}
+        return self._in_shards(total), Outcome(_mean(each), variables, norms)
+
+    def _grad(self, run: Callable[[Arrays], Outcome], arrays: Arrays) -> tuple[Arrays, Outcome]:
+        def loss(trained: Arrays) -> tuple[jax.Array, Outcome]:
+            outcome = run(arrays | trained)
+            return outcome.metrics["loss"], outcome
+
+        return jax.grad(loss, has_aux=True)(
+            {path: arrays[path] for path in self.arrangement.blueprint.trained}
+        )
+
+    def _over_examples(
+        self, function: Callable[[Arrays, Keys], Any], batch: Arrays, keys: Keys, first: Any
+    ) -> Any:
+        step = self.arrangement.step
+        size = len(next(iter(batch.values())))
+        axes = step.batch_axes if size % ways(step.batch_axes, step.mesh) == 0 else ()
+        mapped = jax.vmap(
+            lambda one, place: function(one, prng.keys_at(keys, place)), spmd_axis_name=axes or None
+        )
+        return mapped({name: field[:, None] for name, field in batch.items()}, first + jnp.arange(size))
+
+    def _weights(self, arrays: Arrays) -> dict[str, Any]:
+        if self.mesh.size == 1:
+            return arrays
+        trivial = [axis for axis, size in self.mesh.shape.items() if size == 1]
+        weights: dict[str, Any] = {}
+        for path, array in arrays.items():
+            stored = without(self.arrangement.member_spec(path), trivial)
+            used = self.arrangement.step.in_use(stored, self.arrangement.inputs)
+            weights[path] = (
+                Weight(array, stored, used) if path.startswith("params/") or any(stored) else array
+            )
+        return weights
+
+    def _in_shards(self, grads: Arrays) -> Arrays:
+        if self.mesh.size == 1:
+            return grads
+        shardings = {path: sharding(self.mesh, self.arrangement.member_spec(path)) for path in grads}
+        return jax.lax.with_sharding_constraint(grads, shardings)
+
+
+def _scaled(values: jax.Array, weights: Any) -> jax.Array:
+    """A part of weight 0 counts for nothing, even where its own mean is 0/0."""
+    weights = jnp.reshape(weights, jnp.shape(weights) + (1,) * (values.ndim - jnp.ndim(weights)))
+    return jnp.where(weights > 0, values * weights, 0)
+
+
+def _weights(each: Arrays) -> jax.Array:
+    return jax.lax.stop_gradient(each.get("weight", jnp.ones_like(each["loss"])))
+
+
+def _shares(each: Arrays) -> jax.Array:
+    weights = _weights(each)
+    return weights / jnp.where(weights.sum() > 0, weights.sum(), 1)
+
+
+def _mean(each: Arrays) -> Arrays:
+    """The metrics of a batch, from those of its parts."""
+    shares = _shares(each)
+    return {
+        name: (values if name == "weight" else _scaled(values, shares)).sum() for name, values in each.items()
+    }

@@ -1,0 +1,137 @@
+"""The state that a run starts from: its own latest checkpoint, another's, weights, or nothing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jaxlayout import prng
+from jaxlayout.adapters.interface import Arrays
+from jaxlayout.checkpoint import folder
+from jaxlayout.checkpoint.restore import restore, restore_weights
+from jaxlayout.checkpoint.stored import Damaged, Stored, open_checkpoint
+from jaxlayout.errors import UserError, log
+from jaxlayout.layout.shardings import sharding
+from jaxlayout.training import identity
+from jaxlayout.training.feed import Feed
+from jaxlayout.training.program import Program
+
+_LISTED = 12
+
+
+@dataclass
+class Start:
+    state: Arrays
+    step: int = 0
+    resumed: bool = False
+    changes: list[str] = field(default_factory=list)
+    """How the config differs from the checkpoint's."""
+    damaged: list[Any] = field(default_factory=list)
+    """Later checkpoints of this run, which are to be set aside."""
+
+
+def find_start(program: Program, feed: Feed, run_dir: Any) -> Start:
+    """Changes nothing on disk."""
+    damaged: dict[Any, Damaged] = {}
+    for step in reversed(folder.steps(run_dir)):
+        path = folder.step_path(run_dir, step)
+        try:
+            start = _continue(program, open_checkpoint(path), resumed=True)
+        except Damaged as damage:
+            damaged[path] = damage
+            continue
+        for path, problem in damaged.items():
+            log.warning(f"{problem}\nSetting {path} aside, and going on from step {step}.")
+        start.damaged = list(damaged)
+        return start
+    if damaged:
+        problems = "\n".join(map(str, damaged.values()))
+        raise UserError(f"{problems}\nNo whole checkpoint is left to resume from. Choose a new run_dir.")
+    if program.blueprint.config.init.checkpoint:
+        return _continue(program, open_checkpoint(program.blueprint.config.init.checkpoint), resumed=False)
+    return Start(initial_state(program, feed.step(0)))
+
+
+def initial_state(program: Program, batch: Arrays) -> Arrays:
+    """The state at step 0, with the weights that `init.weights` or a pretrained model brings."""
+    blueprint, init = program.blueprint, program.blueprint.config.init
+    targets = {
+        leaf.path: jax.ShapeDtypeStruct(
+            leaf.shape,
+            blueprint.dtypes[leaf.path],
+            sharding=sharding(program.mesh, program.arrangement.member_spec(leaf.path)),
+        )
+        for leaf in blueprint.model.adapter.leaves
+    }
+    given: Arrays = {}
+    if init.weights:
+        stored = open_checkpoint(init.weights)
+        given = restore_weights(stored, targets, rename=init.rename, fresh=init.fresh, ignore=init.ignore)
+    elif blueprint.model.pretrained:
+        from jaxlayout.checkpoint.huggingface import load_weights
+
+        given = load_weights(blueprint.model.pretrained, targets)
+    return program.initialise(batch, given)
+
+
+def _continue(program: Program, stored: Stored, resumed: bool) -> Start:
+    if stored.run is None or stored.step is None or "batch_size" not in stored.run:
+        raise UserError(
+            f"{stored.path} was not written by `jaxlayout train`, so it holds no run to continue. "
+            f"To start from its parameters, use init.weights={stored.path} in a new run_dir."
+        )
+    now = identity.describe(program.blueprint)
+    arrays = _array_differences(stored, program.abstract_state)
+    essentials = identity.another_run(stored.run, now)
+    if arrays or (resumed and essentials):
+        way_out = "init.weights" if arrays else "init.checkpoint"
+        raise UserError(
+            f"Going on from {stored.path} would make it another run:\n{_listed(essentials + arrays)}\n"
+            f"Put those back as they were, or start a new run_dir from it with {way_out}=."
+        )
+    steps = program.blueprint.config.train.steps
+    if stored.step > steps and not resumed:
+        raise UserError(
+            f"init.checkpoint is at step {stored.step}, past train.steps={steps}, the step to stop at. "
+            "Raise train.steps, or count from 0 again with init.weights=."
+        )
+    changes = essentials + identity.other_changes(stored.run, now)
+    same_keys = [
+        f"prng/{name}" for name, stream in now["streams"].items() if stored.run["streams"].get(name) == stream
+    ]
+    targets = {p: t for p, t in program.abstract_state.items() if not p.startswith("prng/") or p in same_keys}
+    state = restore(stored, targets)
+    if len(state) < len(program.abstract_state):
+        state = _root_keys(program) | state
+    if changes:
+        log.warning(
+            f"The config differs from that of {stored.path}, which affects results:\n{_listed(changes)}"
+        )
+    return Start(state, stored.step, resumed, changes)
+
+
+def _root_keys(program: Program) -> Arrays:
+    blueprint = program.blueprint
+
+    def roots(seeds: Arrays) -> Arrays:
+        return {f"prng/{name}": key for name, key in prng.root_keys(blueprint.streams, seeds).items()}
+
+    shardings = {f"prng/{name}": program.shardings[f"prng/{name}"] for name in blueprint.streams}
+    return jax.jit(jax.vmap(roots) if blueprint.members else roots, out_shardings=shardings)(
+        blueprint.seeds()
+    )
+
+
+def _array_differences(stored: Stored, targets: Mapping[str, Any]) -> list[str]:
+    def described(array: Any) -> str:
+        return "absent" if array is None else f"{array.dtype}{list(array.shape)}"
+
+    paths = (path for path in {**targets, **stored.arrays} if not path.startswith("prng/"))
+    pairs = ((path, described(stored.arrays.get(path)), described(targets.get(path))) for path in paths)
+    return [f"{path} was {before}, and is now {after}" for path, before, after in pairs if before != after]
+
+
+def _listed(lines: list[str]) -> str:
+    more = [f"and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
+    return "\n".join(f"  {line}" for line in lines[:_LISTED] + more)

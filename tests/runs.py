@@ -1,0 +1,55 @@
+"""Running a recipe in this process, and reading what it wrote."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxlayout.config.compose import load_config
+from jaxlayout.training.run import build_program, train, training_feed
+from jaxlayout.training.start import initial_state
+
+REGRESSION = Path(__file__).parent / "samples" / "regression.yaml"
+
+
+def mesh(**axes):
+    """Overrides for a mesh of exactly these axes."""
+    axes = {"data": 1} | axes
+    return [f"mesh.simulate={np.prod(list(axes.values()))}", *(f"mesh.axes.{a}={n}" for a, n in axes.items())]
+
+
+def run(folder, *overrides, recipe=REGRESSION):
+    """Train, and return the lines of metrics.jsonl."""
+    train(load_config(recipe, [*overrides, f"run_dir='{folder}'"]))
+    return metrics(folder)
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(lines):
+    return [line["loss"] for line in lines]
+
+
+def program(*overrides, recipe=REGRESSION):
+    return build_program(load_config(recipe, overrides))
+
+
+def first_gradient(program):
+    """The initial parameters, the first batch, its gradients and its loss, in NumPy."""
+    batch = training_feed(program).step(0)
+    state = initial_state(program, batch)
+    grads, loss = program.compile_gradient()(state, program.counter(0), batch)
+    return jax.device_get(
+        ({path: state[path] for path in state if path.startswith("params/")}, batch, grads, loss)
+    )
+
+
+def assert_close(found, wanted, tolerance=1e-5):
+    """Each array is within `tolerance` of the largest entry among them all."""
+    assert found.keys() == wanted.keys()
+    scale = max(np.abs(array).max() for array in wanted.values())
+    for path in wanted:
+        np.testing.assert_allclose(found[path], wanted[path], rtol=0, atol=tolerance * scale, err_msg=path)
