@@ -26,16 +26,25 @@ inputs:
     spec: ["${layout.batch}", context]
 
 activations:
-  # Between layers, each device holds a part of the sequence...
+  # Each device holds a part of the sequence.
   residual:
     match: [embed, "blocks/*", norm]
     spec: ["${layout.batch}", context, null]
-  # ...and within attention the whole sequence for some of the heads, which is what cuDNN's kernel needs.
-  heads:
-    match: "blocks/*/attn/heads"
-    spec: ["${layout.batch}", null, [tensor, context], null]
+  # Its queries attend to the keys and values of the whole sequence...
+  attention:
+    match: ["blocks/*/attn/q", "blocks/*/attn/k", "blocks/*/attn/v"]
+    spec: ["${layout.batch}", context, tensor]
+  # ...except in cuDNN's kernel, which cannot split a sequence and so splits the heads further.
+  cudnn:
+    match: "blocks/*/attn/cudnn_input"
+    spec: [any, null, [tensor, context], null]
+    optional: true
   # Tokens travel to the experts, rather than the experts' weights to the tokens.
-  dispatch:
-    match: "blocks/*/mlp/dispatch"
+  expert_tokens:
+    match: ["blocks/*/mlp/dispatch", "blocks/*/mlp/experts/down"]
     spec: [[data, fsdp], context, null]
+    optional: true
+  expert_hidden:
+    match: ["blocks/*/mlp/experts/gate", "blocks/*/mlp/experts/up"]
+    spec: [[data, fsdp], context, tensor]
     optional: true

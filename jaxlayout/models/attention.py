@@ -40,15 +40,11 @@ def choose_kernel(kernel: str, query: jax.Array, packed: bool) -> Literal["xla",
     return "xla" if obstacle else "cudnn"
 
 
-class Heads(nnx.Module):
-    """Cuts features into (batch, length, heads, head size). A module, so that a layout rule can match it."""
+class CudnnInput(nnx.Module):
+    """Passes on q, k or v for cuDNN's kernel, which needs whole sequences. A layout rule can match it."""
 
-    def __init__(self, head_dim: int) -> None:
-        self.head_dim = head_dim
-
-    def __call__(self, x: jax.Array, rotation: Rotation | None = None) -> jax.Array:
-        x = x.reshape(*x.shape[:-1], -1, self.head_dim)
-        return x if rotation is None else rotate(x, rotation)
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x
 
 
 class Attention(nnx.Module):
@@ -64,21 +60,26 @@ class Attention(nnx.Module):
         kernel: str,
         rngs: nnx.Rngs,
     ) -> None:
+        self.head_dim = head_dim
         self.implementation = kernel
         self.q = linear(width, heads * head_dim, bias=bias, rngs=rngs)
         self.k = linear(width, kv_heads * head_dim, bias=bias, rngs=rngs)
         self.v = linear(width, kv_heads * head_dim, bias=bias, rngs=rngs)
-        self.heads = Heads(head_dim)
+        self.cudnn_input = CudnnInput()
         self.out = linear(heads * head_dim, width, bias=bias, std=out_std, rngs=rngs)
 
     def __call__(
         self, x: jax.Array, segments: jax.Array | None, rotation: Rotation | None = None
     ) -> jax.Array:
-        query = self.heads(self.q(x), rotation)
-        key = self.heads(self.k(x), rotation)
-        value = self.heads(self.v(x))
+        query, key, value = (
+            part(x).reshape(*x.shape[:-1], -1, self.head_dim) for part in (self.q, self.k, self.v)
+        )
+        if rotation is not None:
+            query, key = rotate(query, rotation), rotate(key, rotation)
         mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None, :]
         kernel = choose_kernel(self.implementation, query, packed=mask is not None)
+        if kernel == "cudnn":
+            query, key, value = map(self.cudnn_input, (query, key, value))
         mixed = jax.nn.dot_product_attention(
             query, key, value, mask=mask, is_causal=True, implementation=kernel
         )
