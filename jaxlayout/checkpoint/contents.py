@@ -28,6 +28,9 @@ class Node:
     def folder(self) -> str:
         return self.beside(self.name)
 
+    def path(self, prefixed: bool) -> str:
+        return "/".join([*[self.item] * prefixed, *map(str, self.keys)])
+
     def beside(self, file: str) -> str:
         return f"{self.item}/{file}" if self.item else file
 
@@ -51,6 +54,10 @@ class StoredArray:
     @property
     def nbytes(self) -> int:
         return math.prod(self.data_shape) * self.data_dtype.itemsize
+
+    @property
+    def itemsize(self) -> int:
+        return math.prod(self.data_shape[len(self.shape) :]) * self.data_dtype.itemsize
 
     @property
     def chunk_bytes(self) -> int:

@@ -34,14 +34,12 @@ def prune(run_dir: PathLike, keep: int | None) -> None:
 
 def set_aside(path: PathLike) -> epath.Path:
     """Renames a damaged checkpoint so that it is neither resumed nor pruned. Returns where it now is."""
-    path = storage.absolute(path)
-    if not storage.is_local(path):
-        raise UserError(
-            f"Setting {path} aside needs a local disk. Move it elsewhere yourself, and run again."
-        )
-    names = (f"{path.name}.damaged" + f"-{n}" * (n > 1) for n in itertools.count(1))
-    with storage.writing(path):
-        return path.rename(next(path.parent / name for name in names if not (path.parent / name).exists()))
+    damaged = storage.absolute(path)
+    if not storage.is_local(damaged):
+        raise UserError(f"Setting {damaged} aside needs a local disk. Move it yourself, and run again.")
+    places = (damaged.parent / (f"{damaged.name}.damaged" + f"-{n}" * (n > 1)) for n in itertools.count(1))
+    with storage.writing(damaged):
+        return damaged.rename(next(place for place in places if not place.exists()))
 
 
 def clear_unfinished(run_dir: PathLike) -> None:

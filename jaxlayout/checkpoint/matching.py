@@ -1,13 +1,13 @@
 """Pairs a model's arrays with stored ones, from metadata alone, and lists everything that does not fit."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from jaxlayout.checkpoint.stored import Stored
 from jaxlayout.errors import UserError, nearest, printable
-from jaxlayout.layout.paths import matches
+from jaxlayout.layout.paths import matches, nearest_paths
 
 _MOST_LINES = 40
 
@@ -51,6 +51,16 @@ def selects(patterns: Iterable[str], path: str) -> bool:
     return matches([form for p in patterns for form in (p, f"{p.rstrip('/')}/**")], path)
 
 
+def select(patterns: Sequence[str], paths: Collection[str]) -> set[str]:
+    """The paths that `--only` keeps."""
+    for pattern in patterns:
+        if not any(selects([pattern], path) for path in paths):
+            raise UserError(
+                printable(f"--only {pattern!r} matches nothing. {nearest_paths([pattern], paths)}")
+            )
+    return {path for path in paths if selects(patterns, path)}
+
+
 def plan_weights(
     stored: Stored,
     targets: Mapping[str, Any],
@@ -62,7 +72,7 @@ def plan_weights(
     """For each target that the checkpoint supplies, the stored path that it comes from.
 
     `rename` maps a stored path or subtree to the model's name for it. Targets that `fresh` selects are left
-    out, whatever is stored under their name. Any other stored parameter must be used, or selected by `ignore`.
+    out, whatever is stored under their name. Any other stored parameter must be used or in `ignore`.
     """
     wanted = {path.partition("/")[2]: path for path in targets}
     parameters, variables = _stored_weights(stored, wanted, rename)

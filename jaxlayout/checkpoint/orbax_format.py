@@ -5,7 +5,7 @@ import contextlib
 import functools
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,8 +26,10 @@ _STRINGS_FILE = "_strings.json"
 _ARRAYS_FOLDER = "array_metadatas"
 _OCDBT_FILE = "manifest.ocdbt"
 _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
+_JSON_FILES = {"JsonCheckpointHandler": "metadata", "JsonHandler": "data.json"}
 _SEQUENCE, _DICT = 1, 2
 _EMPTY_KINDS = ("None", "Dict", "List", "Tuple", "NamedTuple")
+_CONTAINERS: dict[type, str] = {dict: "Dict", list: "List", tuple: "Tuple"}
 JAX_ARRAY, SCALAR, NONE = "jax.Array", "scalar", "None"
 
 
@@ -55,6 +57,32 @@ def find_items(path: epath.Path, depth: int = 2) -> list[str]:
     return [f"{f.name}/{item}".rstrip("/") for f in folders for item in find_items(f, depth - 1)]
 
 
+def other_files(path: epath.Path, items: Collection[str], below: str = "") -> Iterator[str]:
+    """The files outside the trees, such as a JSON item's."""
+    for child in sorted((path / below).iterdir()) if "" not in items else ():
+        name = f"{below}{child.name}"
+        if not child.is_dir():
+            yield from [name] * (name not in (HEADER_FILE, storage.COMMIT_FILE))
+        elif name not in items:
+            yield from other_files(path, items, f"{name}/")
+
+
+def check_json_items(path: epath.Path, header: dict[str, Any] | None) -> None:
+    handlers = (header or {}).get("item_handlers")
+    for item, handler in handlers.items() if isinstance(handlers, dict) else ():
+        file = _JSON_FILES.get(str(handler).rpartition(".")[2])
+        if file and (path / item / file).exists():  # A handler may have been given another file name.
+            with _parsing(path, f"{item}/{file}"):
+                json.loads((path / item / file).read_bytes())
+
+
+def header_for(header: dict[str, Any] | None, items: Collection[str]) -> dict[str, Any] | None:
+    """The header of a checkpoint that keeps only these top-level items."""
+    if header is None or not isinstance(header.get("item_handlers"), dict):
+        return header
+    return header | {"item_handlers": {k: v for k, v in header["item_handlers"].items() if k in items}}
+
+
 def nodes_of(tree: Any) -> Iterator[tuple[Node, Any]]:
     """The leaves and the empty nodes of a live tree, as Orbax would record them."""
     flat, _ = jax.tree_util.tree_flatten_with_path(tree, is_leaf=lambda node: not _has_children(node))
@@ -65,11 +93,12 @@ def nodes_of(tree: Any) -> Iterator[tuple[Node, Any]]:
         if jax.tree.leaves(value):
             yield Node("", keys, JAX_ARRAY), value
         else:
-            yield Node("", keys, {dict: "Dict", list: "List", tuple: "Tuple"}.get(type(value), NONE)), None
+            yield Node("", keys, _CONTAINERS.get(type(value), NONE)), None
 
 
 def _has_children(node: Any) -> bool:
-    return bool(jax.tree.structure(node, is_leaf=lambda child: child is not node).children())
+    structure: Any = jax.tree.structure(node, is_leaf=lambda child: child is not node)
+    return bool(structure.children())
 
 
 @contextlib.contextmanager
@@ -106,7 +135,7 @@ def _read_tree(path: epath.Path, item: str, contents: Contents, stores: dict[str
         tree = json.loads((folder / TREE_FILE).read_bytes())
         nodes = [_node(path, item, entry) for entry in tree["tree_metadata"].values()]
     contents.items[item] = tree.get("custom_metadata")
-    named = {"/".join([*[item] * contents.prefixed, *map(str, node.keys)]): node for node in nodes}
+    named = {node.path(contents.prefixed): node for node in nodes}
     if len(named) < len(nodes):
         raise UserError(f"Two values in {folder} have the same path, because a key contains '/'. Rename it.")
     contents.empties |= {key: node for key, node in named.items() if node.kind in _EMPTY_KINDS}
@@ -134,7 +163,7 @@ def _read_tree(path: epath.Path, item: str, contents: Contents, stores: dict[str
         with storage.reading(path, key):
             store = stores[key] = opening[key].result()
         dtype, shape = store.dtype.numpy_dtype, tuple(store.shape)
-        chunk = tuple(store.chunk_layout.read_chunk.shape or ())
+        chunk = tuple(size or 1 for size in store.chunk_layout.read_chunk.shape or ())
         mesh, axes = shardings.get(node.name, ({}, ()))
         array = StoredArray(key, node, shape, dtype.name, shape, dtype, chunk, mesh=mesh, spec=axes)
         if impl := impls.get(node.name):

@@ -26,7 +26,7 @@ class Peers:
         self._rounds = itertools.count()
 
     def together(self, each: Callable[[], Any], then: Callable[[list[Any]], Any] = lambda _: None) -> Any:
-        """Runs `each` everywhere, then `then` on process 0 with all the results, and shares what that returns.
+        """Runs `each` everywhere, then `then` on process 0 with all the results, and shares its answer.
 
         Results are JSON. If either fails anywhere, every process raises.
         """

@@ -1,4 +1,4 @@
-"""Restores stored arrays straight into their shards. With several processes, all of them make the same call."""
+"""Restores stored arrays straight into their shards. With several processes, all make the same call."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial

@@ -34,7 +34,7 @@ class Saver:
         self._error: Exception | None = None
 
     def save(self, path: PathLike, tree: Any, *, layout: Layout, step: int, run: dict[str, Any]) -> None:
-        """Waits for the save before, takes the arrays off the devices, and returns. They may then be donated."""
+        """Waits for the save before, and takes the arrays off the devices. They may then be donated."""
         self.wait()
         contents, shards = _describe(tree, layout)
         check_storable(contents)
@@ -78,7 +78,7 @@ class Saver:
 def _describe(tree: Any, layout: Layout) -> tuple[Contents, _Shards]:
     contents, shards = Contents(items={"": None}), []
     for number, (node, value) in enumerate(orbax_format.nodes_of(tree)):
-        path = "/".join(map(str, node.keys))
+        path = node.path(prefixed=False)
         if value is None:
             contents.empties[path] = node
             continue

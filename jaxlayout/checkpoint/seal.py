@@ -1,7 +1,7 @@
 """The two files that jaxlayout adds to an Orbax checkpoint, and the chain of checksums through them.
 
 The record checks itself, and holds a SHA-256 of every file but the chunks. Each chunk ends in its own
-CRC-32C, which TensorStore checks. The chunk list repeats those, so a sound chunk in the wrong place fails too.
+CRC-32C, which TensorStore checks. The chunk list repeats those, so a sound but misplaced chunk fails too.
 """
 
 import hashlib

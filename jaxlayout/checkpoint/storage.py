@@ -103,15 +103,19 @@ def is_whole(path: epath.Path) -> bool:
     return UNFINISHED not in path.name and (is_local(path) or (path / COMMIT_FILE).exists())
 
 
+def clear_attempts(path: epath.Path) -> None:
+    """Removes what killed attempts to write `path` left on a local disk."""
+    for sibling in path.parent.iterdir() if path.parent.exists() else ():
+        if re.fullmatch(rf"{re.escape(path.name)}\.[0-9a-f]{{8}}{re.escape(UNFINISHED)}", sibling.name):
+            remove(sibling)
+
+
 def stage(path: epath.Path) -> epath.Path:
-    """Makes the folder to write `path` in, and removes what killed attempts at it left."""
+    """Makes the folder to write `path` in."""
     if path.exists() and is_whole(path):
         raise UserError(f"{printable(str(path))} already exists. Choose a new folder, or remove that one.")
     if is_local(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        for sibling in path.parent.iterdir():
-            if re.fullmatch(rf"{re.escape(path.name)}\.[0-9a-f]{{8}}{re.escape(UNFINISHED)}", sibling.name):
-                remove(sibling)
+        clear_attempts(path)
     elif (path / _CLAIM_FILE).exists():
         remove(path)
     elif path.exists():

@@ -34,6 +34,10 @@ class Stored:
     def arrays(self) -> dict[str, StoredArray]:
         return self.contents.arrays
 
+    def recorded_layout(self) -> Layout | None:
+        """As `layout`, but also for a foreign checkpoint that was resharded."""
+        return self.layout or (Layout.from_stored(self.record["layout"]) if self.record else None)
+
 
 def open_checkpoint(path: PathLike) -> Stored:
     """Opens a checkpoint folder, or the latest checkpoint of a run folder or of an Orbax manager's folder."""

@@ -45,7 +45,10 @@ def placed(tree, fsdp=4, rules=RULES, ensemble=None):
         dims = tuple(range(array.ndim - bool(ensemble))) if parent else ()
         leaves.append(Leaf.of(path, array, parent=parent, parent_dims=dims))
     layout = resolve(leaves, rules, dict(mesh.shape), ensemble)
-    return jax.device_put(tree, tree_shardings(layout, mesh, tree)), layout
+    shardings = tree_shardings(layout, mesh, tree)
+    if jax.process_count() > 1:  # device_put takes no keys there.
+        return jax.jit(lambda: tree, out_shardings=shardings)(), layout
+    return jax.device_put(tree, shardings), layout
 
 
 def save(path, tree, step=7, run=RUN, **placing):

@@ -1,0 +1,65 @@
+"""Cuts arrays into blocks for streaming, so that few chunks are read twice and memory stays bounded."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jaxlayout.checkpoint import boxes
+from jaxlayout.checkpoint.boxes import Shape
+from jaxlayout.errors import UserError
+
+DEFAULT_MEMORY = 512 << 20
+_SMALL_BLOCK = 32 << 20
+
+
+@dataclass(frozen=True)
+class Blocks:
+    shape: Shape
+    cost: int
+    """The most bytes held while one block is read."""
+
+
+def plan_blocks(
+    shape: Shape, unit: Shape, chunks: Sequence[Shape], chunk_bytes: int, itemsize: int, memory: int
+) -> Blocks:
+    """Blocks made of whole `unit`s, for reading an array that is stored in each of the grids `chunks`.
+
+    Decoding a chunk of `chunk_bytes` takes twice that, however little of it is wanted.
+    """
+    counts = boxes.grid(shape, unit)
+    sizes = [[chunk[dimension] for chunk in chunks] for dimension in range(len(shape))]
+
+    def blocks(units: Sequence[int]) -> Blocks:
+        block = tuple(
+            max(min(n, count), 1) * size for n, count, size in zip(units, counts, unit, strict=True)
+        )
+        size = math.prod(map(min, block, shape)) * itemsize
+        # A block that lies within one chunk is filled after the chunk's stored form has been freed.
+        within = len(chunks) == 1 and all(
+            c >= n or c % b == 0 for c, b, n in zip(chunks[0], block, shape, strict=True)
+        )
+        return Blocks(block, chunk_bytes + max(chunk_bytes, size) if within else 2 * chunk_bytes + size)
+
+    limit = max(memory, 2 * chunk_bytes + max(_SMALL_BLOCK, chunk_bytes // 8))
+    aligned = blocks([math.lcm(size, *stored) // size for size, stored in zip(unit, sizes, strict=True)])
+    if aligned.cost <= limit:
+        return aligned
+    units = [
+        min(math.ceil(max(stored) / size), count)
+        for size, stored, count in zip(unit, sizes, counts, strict=True)
+    ]
+    for dimension in range(len(shape)):
+        while units[dimension] > 1 and blocks(units).cost > limit:
+            units[dimension] = math.ceil(units[dimension] / 2)
+    return blocks(units)
+
+
+def parse_bytes(size: int | str) -> int:
+    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) *(?:([kmgt])(i?)(b?)|b?)", str(size).strip().lower())
+    if match:
+        number, prefix, binary, byte = match.groups()
+        base = 1000 if byte and not binary else 1024
+        if count := int(float(number) * base ** (" kmgt".index(prefix or " "))):
+            return count
+    raise UserError(f"--memory {size!r} is not a size. Give one such as 512MiB or 2GiB.")

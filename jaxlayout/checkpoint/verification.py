@@ -1,0 +1,72 @@
+"""Reads a whole checkpoint, and says what is damaged and what could not be proved."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from jaxlayout.checkpoint import boxes, orbax_format, seal, storage, workers
+from jaxlayout.checkpoint.blocks import DEFAULT_MEMORY
+from jaxlayout.checkpoint.boxes import Box
+from jaxlayout.checkpoint.contents import StoredArray
+from jaxlayout.checkpoint.progress import byte_progress
+from jaxlayout.checkpoint.reader import Reader
+from jaxlayout.checkpoint.storage import PathLike
+from jaxlayout.checkpoint.stored import Damaged, Stored, open_checkpoint
+
+
+@dataclass(frozen=True)
+class Verdict:
+    path: str
+    damage: tuple[str, ...]
+    """One line for each damaged file or chunk. Empty if none was found."""
+    unproven: tuple[str, ...] = ()
+    """What reading could not show, for lack of checksums. Empty if every byte was checked."""
+    bytes_read: int = 0
+
+
+def verify(checkpoint: PathLike, *, progress: bool = False) -> Verdict:
+    """Checks every stored byte against its checksum. Damage is returned, not raised."""
+    try:
+        stored = open_checkpoint(checkpoint)
+        reader = Reader(stored)
+        if stored.record is None:
+            _read_other_files(stored)
+    except Damaged as error:
+        return Verdict(str(error.checkpoint), error.problems, ("The arrays were not read.",))
+
+    def check(array: StoredArray, chunk: Box) -> tuple[int, tuple[str, ...]]:
+        try:
+            return reader.read(array.path, chunk).nbytes, ()
+        except Damaged as error:
+            return 0, error.problems
+
+    jobs = (
+        (2 * array.chunk_bytes, partial(check, array, chunk))
+        for array in stored.arrays.values()
+        for _, chunk in boxes.pieces(boxes.whole(array.data_shape), array.chunk)
+    )
+    damage: list[str] = []
+    total = 0
+    with byte_progress(
+        "Verifying", sum(array.nbytes for array in stored.arrays.values()), progress
+    ) as advance:
+        for count, problems in workers.run(jobs, DEFAULT_MEMORY, threads=4):
+            damage += problems
+            total += count
+            advance(count)
+    return Verdict(str(stored.path), tuple(sorted(damage)), _unproven(stored), total)
+
+
+def _read_other_files(stored: Stored) -> None:
+    orbax_format.check_json_items(stored.path, stored.contents.header)
+    for name in orbax_format.other_files(stored.path, stored.contents.items):
+        with storage.reading(stored.path, name):
+            seal.file_digest(stored.path / name)
+
+
+def _unproven(stored: Stored) -> tuple[str, ...]:
+    if stored.record:
+        return ()
+    lines = ["It has no checksums, so reading it cannot prove that its values and metadata are unchanged."]
+    if stored.gaps_are_zeros:
+        lines.append("Its writer left out chunks of zeros, so a lost chunk reads as zeros.")
+    return tuple(lines)

@@ -1,0 +1,27 @@
+"""Write a checkpoint again for another mesh and layout."""
+
+import argparse
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="jaxlayout reshard", description=__doc__)
+    parser.add_argument("source", metavar="SRC", help="a run folder, a checkpoint, or any Orbax checkpoint")
+    parser.add_argument("destination", metavar="DST", help="a new folder")
+    parser.add_argument("overrides", metavar="OVERRIDES", nargs="*", help="such as mesh.axes.fsdp=8")
+    parser.add_argument("--memory", default="512MiB", help="the budget for array data (default: %(default)s)")
+    parser.add_argument("--dtype", help="cast floating arrays to this, such as bfloat16")
+    parser.add_argument(
+        "--only", metavar="PATTERN", action="append", default=[], help="keep these stored paths; repeatable"
+    )
+    parser.add_argument("--member", metavar="I", type=int, help="take this member out of an ensemble")
+    arguments = parser.parse_intermixed_args(argv)
+
+    from jaxlayout.checkpoint.inspection import inspect
+    from jaxlayout.checkpoint.reshard import reshard
+    from jaxlayout.errors import printable
+
+    reshard(**vars(arguments), progress=True)
+    written = inspect(arguments.destination)
+    mesh = ", ".join(f"{axis}={size}" for axis, size in written["mesh"].items())
+    print(printable(f"Wrote {len(written['arrays'])} arrays to {written['path']}, for the mesh {mesh}."))
+    return 0

@@ -1,0 +1,42 @@
+"""Read part of one stored array."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="jaxlayout slice", description=__doc__)
+    parser.add_argument(
+        "checkpoint", metavar="CKPT", help="a run folder, a checkpoint, or any Orbax checkpoint"
+    )
+    parser.add_argument("expression", metavar="'PATH[INDEX]'", help="such as 'params/embed/embedding[0, :8]'")
+    parser.add_argument(
+        "--out", metavar="FILE.npy", type=Path, help="save the values instead of printing them"
+    )
+    arguments = parser.parse_args(argv)
+
+    from jaxlayout.checkpoint.slicing import read_slice
+
+    values = read_slice(arguments.checkpoint, arguments.expression)
+    if arguments.out:
+        _save(values, arguments.out)
+    print(f"shape {values.shape}, {values.dtype}")
+    print(f"Saved to {arguments.out}." if arguments.out else values)
+    return 0
+
+
+def _save(values: Any, file: Path) -> None:
+    import numpy as np
+
+    from jaxlayout.errors import UserError, log
+
+    if values.dtype.isbuiltin == 2:  # An extension type, which would be saved as opaque bytes.
+        wide = np.dtype(np.int8 if "int" in values.dtype.name else np.float32)
+        log.warning(f"A .npy file cannot hold {values.dtype}, so it has the same values as {wide}.")
+        values = values.astype(wide)
+    try:
+        with file.open("wb") as stream:
+            np.save(stream, values, allow_pickle=False)
+    except OSError as error:
+        raise UserError(f"Cannot write {file}: {error.strerror or error}.") from None
