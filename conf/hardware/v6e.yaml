@@ -1,0 +1,10 @@
+# One TPU v6e chip. Rates and links: "How to Scale Your Model", https://jax-ml.github.io/scaling-book/tpus
+memory_gib: 31.25  # what the TPU compiler lets a program use, of 32 GiB
+flops: 9.2e14  # bfloat16; at the default precision, float32 products run at this rate too
+memory_bandwidth: 1.6e12
+link_bandwidth: 9e10  # one link, one way
+network_bandwidth: 1.25e10  # between slices
+domain: 256  # chips in the largest slice
+torus: 2
+cores: 1  # v6e-N counts chips
+device_kinds: [TPU v6 lite, TPU v6e]

@@ -1,0 +1,122 @@
+"""What a cluster offers, from a name such as v5p-256 or from a user's file."""
+
+import fnmatch
+import itertools
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+from jaxlayout.config.parse import parse
+from jaxlayout.config.recipes import options, read_yaml, shipped
+from jaxlayout.config.schema import MeshConfig, Patterns, Positive
+from jaxlayout.errors import UserError, suggestion
+
+MAX_DEVICES = 2**20
+Devices = Annotated[int, (1, MAX_DEVICES)]
+_REQUIRED = ("devices", "memory_gib", "flops", "memory_bandwidth", "link_bandwidth")
+_CUBE = 4
+_RING = 16
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Rates are for one device, in FLOPs or bytes a second. docs/planning.md says what each key means."""
+
+    memory_gib: Positive
+    flops: Positive
+    memory_bandwidth: Positive
+    link_bandwidth: Positive
+    devices: Devices = 1
+    name: str = ""
+    float32_flops: Positive | None = None
+    network_bandwidth: Positive | None = None
+    domain: Devices | None = None
+    torus: Annotated[int, (2, 3)] | None = None
+    cudnn_attention: bool = False
+    cores: Devices = 1
+    device_kinds: Patterns = Patterns(())
+
+    @property
+    def capacity(self) -> int:
+        return int(self.memory_gib * 2**30)
+
+    @property
+    def tpu(self) -> str | None:
+        """The generation, as the TPU compiler names it."""
+        return self.name.partition("-")[0] if self.torus and self.device_kinds else None
+
+    def fast_devices(self, mesh: MeshConfig) -> int:
+        """How many devices the fast links join: those of a slice or a host."""
+        parts = math.prod(mesh.dcn.values())
+        if self.devices % parts:
+            raise UserError(
+                f"mesh.dcn's factors multiply to {parts}, which does not divide the {self.devices} "
+                f"devices of {self.name}. Make the product the number of slices or hosts."
+            )
+        size, domain = self.devices // parts, self.domain or self.devices
+        if self.torus and size > domain:
+            raise UserError(
+                f"{self.name} is {self.devices} chips, but a slice holds at most {domain}. "
+                f"Say which axis crosses slices, such as +mesh.dcn.data={-(-self.devices // domain)}."
+            )
+        if min(size, domain) < self.devices and self.network_bandwidth is None:
+            raise UserError(f"{self.name} spans several hosts or slices. Give it a network_bandwidth.")
+        return min(size, domain)
+
+    def slice_shape(self, chips: int) -> tuple[int, ...]:
+        """The most compact torus of this many chips. Large three-dimensional ones are built of cubes."""
+        assert self.torus
+        unit = _CUBE if self.torus == 3 and chips % _CUBE**3 == 0 else 1
+        if self.tpu and unit == 1 and chips & (chips - 1):
+            sizes = "a power of two" + f" or a multiple of {_CUBE**3}" * (self.torus == 3)
+            raise UserError(f"No {self.tpu} slice has {chips} chips. The number must be {sizes}.")
+        blocks = chips // unit**self.torus
+        divisors = [n for n in range(1, math.isqrt(blocks) + 1) if blocks % n == 0]
+        shapes = (
+            sorted((*sides, blocks // math.prod(sides)), key=lambda side: (side * unit == 1, side))
+            for sides in itertools.product(divisors, repeat=self.torus - 1)
+            if blocks % math.prod(sides) == 0
+        )
+        return tuple(side * unit for side in min(shapes, key=sum))
+
+    def wraps(self, shape: tuple[int, ...], dim: int) -> bool:
+        """Whether that side of a slice closes into a ring, which doubles its bandwidth."""
+        return all(side % _CUBE == 0 for side in shape) if self.torus == 3 else shape[dim] == _RING
+
+
+def load_hardware(name: str) -> Hardware:
+    named = re.fullmatch(r"(\w+)-([0-9]{1,9})", name.lower().replace("v5litepod", "v5e"))
+    if named and named[1] in options("hardware"):
+        kind, count = _built_in(named[1]), int(named[2])
+        if count % kind.cores:
+            raise UserError(f"{named[1]}-N counts cores, {kind.cores} to a chip, so N cannot be {count}.")
+        if not 1 <= count // kind.cores <= MAX_DEVICES:
+            raise UserError(f"--hardware {name} must have from 1 to {MAX_DEVICES:,} devices.")
+        return replace(kind, name=named[0], devices=count // kind.cores)
+    file = Path(name).expanduser()
+    if not file.is_file():
+        count_given = named[2] if named else "8"
+        hint = suggestion(name.lower(), [f"{kind}-{count_given}" for kind in options("hardware")])
+        raise UserError(f"--hardware {name} is neither a kind with a count nor a YAML file. {hint}")
+    node = read_yaml(file)
+    if missing := [key for key in _REQUIRED if node.get(key) is None]:
+        raise UserError(f"{file} lacks {', '.join(missing)}. A hardware file needs {', '.join(_REQUIRED)}.")
+    try:
+        hardware = parse(Hardware, {"name": file.stem} | node)
+    except UserError as error:
+        raise UserError(f"{file}: {error}") from None
+    return replace(hardware, device_kinds=Patterns(()))
+
+
+def peak_flops(device_kind: str) -> float | None:
+    """The dense bfloat16 FLOP/s of a device of this `device_kind`, if it is one of the built-in kinds."""
+    for kind in map(_built_in, options("hardware")):
+        if any(fnmatch.fnmatchcase(device_kind, pattern) for pattern in kind.device_kinds):
+            return kind.flops
+    return None
+
+
+def _built_in(kind: str) -> Hardware:
+    return parse(Hardware, read_yaml(shipped("conf") / "hardware" / f"{kind}.yaml"))
