@@ -1,0 +1,112 @@
+"""Sources named in a recipe, through the trainer."""
+
+import json
+
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from jaxlayout import data
+from tests.runs import assert_close, first_gradient, losses, mesh, program, run
+
+STREAM = np.random.default_rng(0).integers(0, 16, 24 * 4 + 1)
+ROWS = {"inputs": STREAM[:-1].reshape(24, 4), "targets": STREAM[1:].reshape(24, 4)}
+SPLITS = {"train": range(20), "eval": range(20, 24)}
+PAIRS = [("one?", "first"), ("2", "the second"), ("and three", "3rd"), ("4?", "four")]
+
+
+def bigram(rngs):
+    return nnx.Sequential(nnx.Embed(256, 4, rngs=rngs), nnx.Linear(4, 256, rngs=rngs))
+
+
+def bigram_loss(model, batch, *, keys, train):
+    return optax.softmax_cross_entropy_with_integer_labels(model(batch["inputs"]), batch["targets"]).mean()
+
+
+def from_list(split):
+    return [{name: rows[row] for name, rows in ROWS.items()} for row in SPLITS[split]]
+
+
+def from_grain(split):
+    import grain
+
+    return grain.MapDataset.source(SPLITS[split]).map(lambda row: {name: ROWS[name][row] for name in ROWS})
+
+
+def from_datasets(split):
+    import datasets
+
+    return datasets.Dataset.from_dict(ROWS).select(SPLITS[split])
+
+
+def one_document_a_row(split):
+    """Padded on the right, with no segments or positions: causality alone keeps the padding out."""
+    items = []
+    for prompt, completion in PAIRS:
+        ids = np.array(list((prompt + completion).encode().ljust(25, b"\0")))
+        scored = (np.arange(1, 25) >= len(prompt)) & (ids[1:] != 0)
+        items.append({"inputs": ids[:-1], "targets": ids[1:], "weights": scored.astype(np.float32)})
+    return items if split == "train" else None
+
+
+@pytest.fixture
+def recipe(write):
+    def recipe(source, **nodes):
+        base = {
+            "model": {"_target_": f"{__name__}.bigram"},
+            "loss": {"_target_": f"{__name__}.bigram_loss"},
+            "optimizer": {"_target_": "optax.sgd", "learning_rate": 1.0},
+            "mesh": {"simulate": 1},
+            "train": {"steps": 4, "batch_size": 8, "log_every": 1},
+        }
+        node = {"_target_": f"{__name__}.{source.__name__}"} if callable(source) else source
+        return write("recipe.yaml", json.dumps(base | {"data": node} | nodes))
+
+    return recipe
+
+
+def test_grain_and_datasets_train_as_a_list_of_the_same_items_does(recipe, tmp_path):
+    pytest.importorskip("grain")
+    pytest.importorskip("datasets")
+    wanted, *others = (
+        run(tmp_path / source.__name__, *mesh(data=2), recipe=recipe(source))
+        for source in (from_list, from_grain, from_datasets)
+    )
+    assert len(set(losses(wanted))) == 4
+    for found in others:
+        assert losses(found) == losses(wanted)
+        assert found[-1]["eval_loss"] == wanted[-1]["eval_loss"]
+
+
+def test_a_mixture_in_a_recipe_resumes_where_it_stopped(recipe, write, prose, tmp_path):
+    paths = {"text": write("a.txt", prose(100)), "jsonl": write("b.jsonl", [{"text": prose(9)}] * 10)}
+    sources = {
+        kind: {"weight": 1, "source": {"_target_": f"jaxlayout.data.{kind}", "path": str(path), "length": 8}}
+        for kind, path in paths.items()
+    }
+    file = recipe({"_target_": "jaxlayout.data.mixture", "sources": sources})
+    whole = run(tmp_path / "whole", recipe=file)
+    run(tmp_path / "resumed", "train.steps=2", recipe=file)
+    resumed = run(tmp_path / "resumed", recipe=file)
+    assert losses(resumed) == losses(whole)
+    assert resumed[-1]["eval_loss"] == whole[-1]["eval_loss"]
+
+
+def test_packed_rows_split_over_context_give_the_gradients_of_their_documents(recipe, write):
+    file = write("pairs.jsonl", [{"q": prompt, "a": completion} for prompt, completion in PAIRS])
+    options = {"path": str(file), "length": 24, "prompt": "q", "completion": "a", "eval_fraction": 0}
+    rows = len(data.jsonl(split="train", **options))
+    assert rows == 2
+    nodes = {
+        "model": {"_target_": "jaxlayout.models.GPT", "vocab_size": 128, "context": 24}
+        | {"width": 16, "layers": 1, "heads": 2},
+        "loss": {"_target_": "jaxlayout.losses.next_token"},
+    }
+    packed = recipe({"_target_": "jaxlayout.data.jsonl", **options}, **nodes)
+    split = ["layout=transformer", f"train.batch_size={rows}", *mesh(context=2)]
+    _, _, grads, loss = first_gradient(program(*split, recipe=packed))
+    alone = program(f"train.batch_size={len(PAIRS)}", recipe=recipe(one_document_a_row, **nodes))
+    _, _, wanted_grads, wanted_loss = first_gradient(alone)
+    assert loss == pytest.approx(wanted_loss, rel=1e-5)
+    assert_close(grads, wanted_grads)
