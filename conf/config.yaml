@@ -65,12 +65,21 @@ init:
   fresh: []                # with weights: patterns of parameters to initialise instead
   ignore: []               # with weights: patterns of stored parameters that the model lacks
 
+watch:
+  tensorboard: false       # write scalars to run_dir/tensorboard
+  trackers: {}             # name to a _target_ that returns an object with log(values, step=)
+  profile:
+    first: null            # trace from this step into run_dir/profile
+    last: null             # to this one; null traces one step
+  peak_flops: null         # a device's peak FLOP/s, for utilisation; null looks it up by the device's kind
+
 distributed:
   coordinator: null        # host:port of process 0
   processes: null          # how many processes take part
   process_id: null         # this one's number, from 0
   timeout: 30              # seconds of silence after which a peer counts as dead
-  cluster: null            # let JAX find the above: slurm, mpi4py, ompi, k8s, gcetpu or gketpu
+  startup_timeout: 300     # seconds to wait for every process to arrive
+  cluster: null            # let JAX find the first three: slurm, mpi4py, ompi, k8s, gcetpu or gketpu
 
 hydra:
   output_subdir: null

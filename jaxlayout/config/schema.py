@@ -112,7 +112,22 @@ class DistributedConfig:
     processes: Count | None = None
     process_id: Natural | None = None
     timeout: Count = 30
-    cluster: str | None = None
+    startup_timeout: Count = 300
+    cluster: Literal["slurm", "ompi", "mpi4py", "k8s", "gcetpu", "gketpu"] | None = None
+
+
+@dataclass(frozen=True)
+class ProfileConfig:
+    first: Count | None = None
+    last: Count | None = None
+
+
+@dataclass(frozen=True)
+class WatchConfig:
+    tensorboard: bool = False
+    trackers: Mapping[str, Target | None] = field(default_factory=dict)
+    profile: ProfileConfig = ProfileConfig()
+    peak_flops: Positive | None = None
 
 
 @dataclass(frozen=True)
@@ -128,4 +143,5 @@ class Config:
     train: TrainConfig = TrainConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     init: InitConfig = InitConfig()
+    watch: WatchConfig = WatchConfig()
     distributed: DistributedConfig = DistributedConfig()

@@ -15,6 +15,7 @@ _RULE_KEYS = {
 def validate(config: Config) -> Config:
     _check_mesh(config.mesh)
     _check_rule_keys(config)
+    _check_profile(config)
     train, init = config.train, config.init
     if train.per_example.clip_norm is not None and not train.per_example.enabled:
         raise UserError("train.per_example.clip_norm needs train.per_example.enabled=true.")
@@ -30,6 +31,16 @@ def validate(config: Config) -> Config:
     if not init.weights and (init.rename or init.fresh or init.ignore):
         raise UserError("init.rename, init.fresh and init.ignore apply to init.weights, which is not set.")
     return config
+
+
+def _check_profile(config: Config) -> None:
+    first, last = config.watch.profile.first, config.watch.profile.last
+    if last is not None and (first is None or first > last):
+        raise UserError(f"watch.profile.last is {last}, so watch.profile.first must be from 1 to {last}.")
+    if first is not None and first > config.train.steps:
+        raise UserError(
+            f"watch.profile.first is {first}, past train.steps={config.train.steps}. Choose an earlier step."
+        )
 
 
 def _check_mesh(mesh: MeshConfig) -> None:
