@@ -83,8 +83,11 @@ def reshard(source, destination, *options):
 def speed(folder, gib, rounds):
     source, output = folder / "source", folder / "output"
     own(make, source, math.ceil(gib * 8), 8192, 4096)
+    ours = folder / "ours"
+    reshard(source, ours, "mesh.axes.fsdp=8", "mesh.axes.tensor=1")
     sides = {
         "reshard": lambda: reshard(source, output),
+        "from ours": lambda: reshard(ours, output),  # Which has nothing to decompress.
         "stock Orbax": lambda: own(stock, source, output),
         "cp -r, sync": lambda: measure("cp", "-r", source, output),
     }
@@ -98,7 +101,10 @@ def speed(folder, gib, rounds):
         each = ", ".join(f"{seconds:.1f}" for seconds, _ in runs)
         print(f"{name:12} {median[name]:5.1f} s ({each}), peak {max(peak for _, peak in runs):.0f} MiB")
     print(f"{median['stock Orbax'] / median['reshard']:.2f}x as fast as stock Orbax (target: 2 or more)")
-    print(f"{median['reshard'] / median['cp -r, sync']:.2f}x the time of cp and sync (aim: 1.5 or less)")
+    for name in ("reshard", "from ours"):
+        print(
+            f"{name}: {median[name] / median['cp -r, sync']:.2f}x the time of cp and sync (aim: 1.5 or less)"
+        )
 
 
 def memory(folder, gib, budgets):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlayout.checkpoint import boxes, workers
@@ -141,7 +140,7 @@ def _errors(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nd
     if a.dtype == b.dtype and a.dtype.kind in "iu":  # float64 cannot tell large 64-bit integers apart.
         gap = np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
         return gap.astype(np.float64), np.abs(b.astype(np.float64)), np.zeros(a.shape, bool)
-    wide = np.complex128 if any(jnp.issubdtype(x.dtype, jnp.complexfloating) for x in (a, b)) else np.float64
+    wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
     a, b = a.astype(wide), b.astype(wide)
     both_nan = np.isnan(a) & np.isnan(b)
     error = np.where((a == b) | both_nan, 0, np.abs(a - b))

@@ -3,8 +3,6 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
-
 from jaxlayout.checkpoint.stored import Stored
 from jaxlayout.errors import UserError, nearest, printable
 from jaxlayout.layout.paths import matches, nearest_paths
@@ -17,6 +15,8 @@ def check_targets(stored: Stored, targets: Mapping[str, Any], sources: Mapping[s
 
 
 def _misfits(stored: Stored, targets: Mapping[str, Any], sources: Mapping[str, str]) -> dict[str, list[str]]:
+    import jax
+
     missing, shapes, dtypes, narrowed = [], [], [], []
     for path, source in sources.items():
         array, target = stored.arrays.get(source), targets[path]
@@ -74,6 +74,11 @@ def plan_weights(
     `rename` maps a stored path or subtree to the model's name for it. Targets that `fresh` selects are left
     out, whatever is stored under their name. Any other stored parameter must be used or in `ignore`.
     """
+    if stored.layout and stored.layout.ensemble:
+        raise UserError(
+            f"init.weights: {stored.path} holds an ensemble. "
+            "Take one model out of it with `jaxlayout reshard SRC DST --member I`."
+        )
     wanted = {path.partition("/")[2]: path for path in targets}
     parameters, variables = _stored_weights(stored, wanted, rename)
     offered: dict[str, str] = {}

@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import numpy as np
 import tensorstore as ts
 from etils import epath
@@ -85,6 +84,8 @@ def header_for(header: dict[str, Any] | None, items: Collection[str]) -> dict[st
 
 def nodes_of(tree: Any) -> Iterator[tuple[Node, Any]]:
     """The leaves and the empty nodes of a live tree, as Orbax would record them."""
+    import jax
+
     flat, _ = jax.tree_util.tree_flatten_with_path(tree, is_leaf=lambda node: not _has_children(node))
     for path, value in flat:
         names = [jax.tree_util.keystr((key,), simple=True) for key in path]
@@ -97,6 +98,8 @@ def nodes_of(tree: Any) -> Iterator[tuple[Node, Any]]:
 
 
 def _has_children(node: Any) -> bool:
+    import jax
+
     structure: Any = jax.tree.structure(node, is_leaf=lambda child: child is not node)
     return bool(structure.children())
 
@@ -202,6 +205,10 @@ def name_clashes(nodes: dict[str, Node]) -> list[str]:
 
 @functools.cache
 def _key_dtype(impl: str) -> str:
+    if impl == "threefry2x32":  # The usual case, without the second that importing JAX takes.
+        return "key<fry>"
+    import jax
+
     try:
         return str(jax.random.key_dtype(impl))
     except ValueError:  # A custom implementation, or one from a newer JAX.

@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlayout.checkpoint import boxes, orbax_format
@@ -72,7 +71,7 @@ def _subset(contents: Contents, kept: Collection[str]) -> Contents:
 
 
 def _converted(array: StoredArray, dtype: str | None, member: int | None) -> StoredArray:
-    if dtype and jnp.issubdtype(array.data_dtype, jnp.floating) and array.node.kind != orbax_format.SCALAR:
+    if dtype and "float" in array.data_dtype.name and array.node.kind != orbax_format.SCALAR:
         array = replace(array, dtype=dtype, data_dtype=np.dtype(dtype))
     if member is not None:
         array = replace(array, shape=array.shape[1:], data_shape=array.data_shape[1:])

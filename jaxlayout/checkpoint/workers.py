@@ -17,7 +17,10 @@ def run(jobs: Iterable[tuple[int, Callable[[], T]]], memory: int, threads: int) 
         for cost, job in jobs:
             while running and (len(running) == threads or sum(running.values()) + cost > memory):
                 yield from _finished(running)
-            running[pool.submit(job)] = cost
+            try:
+                running[pool.submit(job)] = cost
+            except RuntimeError:  # Python is exiting and lends no more threads, but a save must still finish.
+                yield job()
         while running:
             yield from _finished(running)
 

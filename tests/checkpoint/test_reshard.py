@@ -14,7 +14,7 @@ from orbax.checkpoint import v1
 from jaxlayout.checkpoint import boxes
 from jaxlayout.checkpoint.blocks import parse_bytes, plan_blocks
 from jaxlayout.checkpoint.reshard import reshard
-from jaxlayout.checkpoint.restore import restore
+from jaxlayout.checkpoint.restore import plan_weights, restore
 from jaxlayout.checkpoint.stored import open_checkpoint
 from jaxlayout.checkpoint.writer import Writer
 from jaxlayout.cli.reshard import main
@@ -81,6 +81,8 @@ def test_a_member_becomes_an_ordinary_checkpoint(tmp_path):
     assert (stored.layout.ensemble, stored.layout.arrays["params/w"].shard_shape) == (None, (4, 4))
     reshard(source, tmp_path / "wide", ["mesh.axes.data=4"])
     assert open_checkpoint(tmp_path / "wide").arrays["params/w"].chunk == (1, 8, 4)
+    with pytest.raises(UserError, match="--member I"):
+        plan_weights(open_checkpoint(source), {}, rename={}, fresh=(), ignore=())
     with pytest.raises(UserError, match="members are 0 to 3"):
         reshard(source, tmp_path / "none", ONE, member=4)
 

@@ -5,6 +5,7 @@ import jax
 import jax.extend.random
 import jax.numpy as jnp
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
 from orbax.checkpoint import v1
@@ -95,6 +96,31 @@ def test_empty_pinned_narrow_and_many_chunked_arrays(tmp_path, monkeypatch):
     assert restored["params/pinned"].sharding.memory_kind == "pinned_host"
     assert stored.arrays["params/prime"].chunk == (14, 4)
     assert bits(ocp.StandardCheckpointer().restore(stored.path, abstract(placed(tree)[0]))) == bits(tree)
+
+
+OPTIMIZERS = {
+    "adafactor": lambda: optax.adafactor(1e-3),
+    "muon": lambda: optax.contrib.muon(1e-3),
+    "masked in steps": lambda: optax.MultiSteps(optax.masked(optax.adam(1e-3), {"w": True, "b": False}), 2),
+    "injected": lambda: optax.inject_hyperparams(optax.sgd)(1e-3),
+    "stateless": optax.identity,
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_stock_orbax_restores_any_optimizers_state(tmp_path, name):
+    params = {"w": random(4, 2), "b": random(2)}
+    tree = {"params": params, "optimizer": OPTIMIZERS[name]().init(params)}
+    target = abstract(placed(tree, fsdp=1)[0])
+    restored = ocp.StandardCheckpointer().restore(save(tmp_path / "c", tree, fsdp=1), target)
+    assert jax.tree.structure(restored) == jax.tree.structure(tree)
+    assert bits(restored) == bits(tree)
+
+
+def test_a_save_finishes_once_python_lends_no_more_threads(tmp_path, monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    tree = {"params": {"w": random(8, 4)}}
+    assert bits(restore(open_checkpoint(save(tmp_path / "c", tree)), targets(tree))) == bits(tree)
 
 
 def test_a_custom_key_is_raw_data_and_a_name(tmp_path):
