@@ -22,6 +22,7 @@ from jaxlayout.layout.record import Layout, Leaf
 from jaxlayout.layout.resolver import resolve, warn_if_replicated
 from jaxlayout.layout.shardings import sharding, tree_shardings, with_shardings
 from jaxlayout.layout.step import StepLayout
+from jaxlayout.training import processes
 from jaxlayout.training.rewrite import Weight, rewritten
 
 
@@ -39,6 +40,8 @@ class Setup:
                 "layout.activations, layout.remat and train.ensemble need `jaxlayout train`, which calls the "
                 "model itself. In your own loop, use jax.lax.with_sharding_constraint, jax.checkpoint or jax.vmap."
             )
+        processes.join(config)
+        processes.require_same_config(config)
         self.mesh = build_mesh(config.mesh)
         self._step = StepLayout(config.layout, dict(self.mesh.shape), config.train)
         self._streams = prng.resolve_streams(config.prng)

@@ -1,5 +1,6 @@
 """Hydra's own command line: its help, its information pages, and sweeps with a process for each job."""
 
+import signal
 import subprocess
 import sys
 from typing import Any
@@ -12,6 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from jaxlayout.config.compose import load_config, split_recipe, stage
 from jaxlayout.config.recipes import options, shipped
 from jaxlayout.errors import log
+from jaxlayout.training.signals import on_signals
 
 
 def run_hydra(overrides: list[str], flags: list[str]) -> int:
@@ -30,7 +32,7 @@ def run_hydra(overrides: list[str], flags: list[str]) -> int:
         prepared.append(f"hydra.sweep.dir={own_dir}")
     prepared.append(f"hydra.help.footer='Built-in recipes: {', '.join(options('recipe'))}'")
     ours = {line for line in prepared if line.partition("=")[0].lstrip("+") not in _keys(rest)}
-    statuses: list[int] = []
+    jobs = _Jobs()
 
     @hydra.main(config_path=str(shipped("conf")), config_name="config", version_base="1.3")
     def job(_: Any) -> None:
@@ -40,19 +42,42 @@ def run_hydra(overrides: list[str], flags: list[str]) -> int:
             line for line in context.overrides.task if line not in ours and not line.startswith("+also=")
         ]
         lines = [*(f"+recipe={name}" for name in recipe), *lines]
-        log.info(f"Job {context.job.num}: {' '.join(lines)}")
-        if statuses and statuses[-1] == 143:
-            return
-        # Virtual devices and JAX's switches are set once a process.
-        command = [sys.executable, "-m", "jaxlayout.train", *lines, f"run_dir='{context.runtime.output_dir}'"]
-        statuses.append(subprocess.run(command, check=False).returncode)
+        if not jobs.stopped:
+            log.info(f"Job {context.job.num}: {' '.join(lines)}")
+            jobs.run([*lines, f"run_dir='{context.runtime.output_dir}'"])
 
     original, sys.argv = sys.argv, ["jaxlayout train", *prepared, *flags]
     try:
-        job()
+        with on_signals(jobs.signalled):
+            job()
     finally:
         sys.argv = original
-    return next((status if status > 0 else 128 - status for status in reversed(statuses) if status), 0)
+    return jobs.stopped or jobs.failed
+
+
+class _Jobs:
+    """Each job gets a process, since virtual devices and JAX's switches are set once in one."""
+
+    def __init__(self) -> None:
+        self.stopped = self.failed = self._interrupts = 0
+        self._running: subprocess.Popen | None = None
+
+    def run(self, overrides: list[str]) -> None:
+        self._running = subprocess.Popen([sys.executable, "-m", "jaxlayout.train", *overrides])
+        if self.stopped:
+            self._running.terminate()
+        code = self._running.wait()
+        status = code if code >= 0 else 128 - code
+        if status - 128 in (signal.SIGTERM, signal.SIGINT):
+            self.stopped = self.stopped or status
+        self.failed = status or self.failed
+
+    def signalled(self, number: int) -> None:
+        self.stopped = self.stopped or 128 + number
+        self._interrupts += number == signal.SIGINT
+        # A terminal sends Ctrl-C to the job too, which would take a copy from here for a second one.
+        if self._running:
+            self._running.send_signal(signal.SIGKILL if self._interrupts > 1 else signal.SIGTERM)
 
 
 def _keys(overrides: list[str]) -> set[str]:

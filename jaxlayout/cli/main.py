@@ -42,6 +42,8 @@ def main(argv: list[str] | None = None) -> int:
     except UserError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
     finally:
         log.removeHandler(handler)
         log.setLevel(level)

@@ -1,11 +1,14 @@
 """Train a recipe."""
 
 import argparse
+from typing import Any
 
 from omegaconf import OmegaConf
 
 from jaxlayout.config.compose import compose, load_config
 from jaxlayout.errors import UserError
+from jaxlayout.training.stopping import Stopped
+from jaxlayout.training.supervision import supervised
 
 
 def main(argv: list[str]) -> int:
@@ -32,8 +35,19 @@ def main(argv: list[str]) -> int:
 
         return run_hydra(options.overrides, [word for word in argv if word not in options.overrides])
     config = load_config(overrides=options.overrides)
+    try:
+        with supervised(config) as stop:
+            from jaxlayout.training.run import train
 
-    from jaxlayout.training.run import train
-
-    train(config)
+            train(config, stop, _peak_seconds)
+    except Stopped as stopped:
+        return stopped.status
     return 0
+
+
+def _peak_seconds(program: Any, traced: Any) -> float | None:
+    from jaxlayout.plan.flops import model_flops
+    from jaxlayout.plan.hardware import peak_flops
+
+    peak = program.blueprint.config.watch.peak_flops or peak_flops(program.mesh.devices.flat[0].device_kind)
+    return peak and model_flops(traced) / (peak * program.mesh.size)

@@ -115,6 +115,11 @@ class DistributedConfig:
     startup_timeout: Count = 300
     cluster: Literal["slurm", "ompi", "mpi4py", "k8s", "gcetpu", "gketpu"] | None = None
 
+    @property
+    def given(self) -> bool:
+        keys = (self.coordinator, self.processes, self.process_id, self.cluster)
+        return any(value is not None for value in keys)
+
 
 @dataclass(frozen=True)
 class ProfileConfig:

@@ -44,6 +44,11 @@ class Comparison:
 
 
 def check(config: Config) -> Comparison:
+    if config.distributed.given:
+        raise UserError(
+            "check compares with a single device, so it runs in one process. Leave out the `distributed` keys, "
+            "and try a mesh that spans hosts on virtual devices with mesh.simulate=N."
+        )
     if config.train.compute_dtype not in (None, "float32"):
         log.warning(f"Checking without {config.train.compute_dtype}, whose rounding would hide a fault.")
     config = replace(config, train=replace(config.train, matmul_precision="highest", compute_dtype=None))

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -13,13 +14,14 @@ from jaxlayout.training.program import Program
 
 
 class Evaluation:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, interrupted: Callable[[], bool] = lambda: False) -> None:
         blueprint, train = program.blueprint, program.arrangement.step.train
         self._program, self._batches = program, blueprint.eval_batches
+        self._interrupted = interrupted
         self._size = program.arrangement.step.micro_batch
-        self._examples = self._batches.examples if self._batches else 0
+        self.examples = self._batches.examples if self._batches else 0
         if train.eval_batches is not None:
-            self._examples = min(self._examples, train.eval_batches * train.batch_size)
+            self.examples = min(self.examples, train.eval_batches * train.batch_size)
         self._compiled: dict[int, jax.stages.Compiled] = {}
         self._feeds: dict[int, Feed] = {}
         if not self._batches:
@@ -29,11 +31,11 @@ class Evaluation:
                 f"The data's items have {_described(blueprint.batches.fields)} for training, but "
                 f"{_described(self._batches.fields)} for evaluation. Give both the same fields."
             )
-        for rows in {min(self._size, self._examples), self._examples % self._size} - {0}:
+        for rows in {min(self._size, self.examples), self.examples % self._size} - {0}:
             self._feeds[rows] = Feed(self._batches, program.abstract_batch(rows), blueprint.model.vocab_size)
 
     def __call__(self, state: Arrays, done: jax.Array) -> dict[str, np.ndarray]:
-        """`eval_loss` and the loss's other metrics, or nothing where the data has no evaluation split."""
+        """`eval_loss` and the loss's other metrics, or nothing if it is interrupted or has no data."""
         totals: Counter = Counter()
 
         def add(metrics: Arrays, rows: int) -> None:
@@ -42,10 +44,12 @@ class Evaluation:
             totals.update({name: np.where(weight > 0, value, 0) * weight for name, value in values.items()})
             totals.update(weight=weight)
 
-        starts = range(0, self._examples, self._size)
+        starts = range(0, self.examples, self._size)
         waiting = None
         with contextlib.closing(prefetched(self._read, starts)) as batches:
             for start, batch in zip(starts, batches, strict=True):
+                if self._interrupted():
+                    return {}
                 rows = self._rows(start)
                 if rows not in self._compiled:
                     self._compiled[rows] = self._program.compile_evaluation(rows)
@@ -60,7 +64,7 @@ class Evaluation:
             return {f"eval_{name}": total / weight for name, total in totals.items()}
 
     def _rows(self, start: int) -> int:
-        return min(self._size, self._examples - start)
+        return min(self._size, self.examples - start)
 
     def _read(self, start: int) -> Arrays:
         return self._feeds[self._rows(start)].read(start + np.arange(self._rows(start)))

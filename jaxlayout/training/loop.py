@@ -8,16 +8,15 @@ import jax
 import numpy as np
 
 from jaxlayout.adapters.interface import Arrays
-from jaxlayout.checkpoint import folder
-from jaxlayout.checkpoint.save import Saver
 from jaxlayout.errors import UserError, log
-from jaxlayout.training import identity
+from jaxlayout.training.checkpoints import Checkpoints
 from jaxlayout.training.evaluation import Evaluation
 from jaxlayout.training.feed import Feed, prefetched
 from jaxlayout.training.metrics import StepClock, metrics_line
+from jaxlayout.training.profiling import Profile
 from jaxlayout.training.program import Program
-from jaxlayout.training.progress import Progress
-from jaxlayout.training.run_folder import RunFolder
+from jaxlayout.training.stopping import Stop
+from jaxlayout.training.watching import Watchers
 
 
 @dataclass
@@ -25,66 +24,76 @@ class Loop:
     program: Program
     feed: Feed
     evaluate: Evaluation
-    run: RunFolder
-    saver: Saver
-    progress: Progress
+    checkpoints: Checkpoints
+    watchers: Watchers
+    stop: Stop
 
     def __post_init__(self) -> None:
         self._config = self.program.blueprint.config
         self._diverged: set[int] = set()
 
-    def train(self, update: jax.stages.Compiled, state: Arrays, start: int) -> None:
-        train = self._config.train
+    def train(self, update: jax.stages.Compiled, state: Arrays, start: int, profile: Profile) -> int:
+        """Returns the step at which it stopped and saved."""
+        train, stop = self._config.train, self.stop
         done, self._clock = self.program.counter(start), StepClock(start)
         unread: tuple[int, Arrays] | None = None
         with contextlib.closing(prefetched(self.feed.step, range(start, train.steps))) as batches:
             for step, batch in enumerate(batches, start + 1):
+                if step == profile.first:
+                    jax.block_until_ready(done)
+                    with self._clock.paused():
+                        profile.start()
                 state, done, metrics = update(state, done, batch)
                 if unread:
                     self._report(*unread)
                 unread = step, metrics
                 last = step == train.steps
-                evaluating = last or _due(step, train.eval_every)
-                saving = last or _due(step, self._config.checkpoint.every)
-                if evaluating or saving:
-                    self._report(*unread, (state, done) if evaluating else None)
-                    unread = None
-                if saving:
-                    with self._clock.paused():
+                evaluating = last or due(step, train.eval_every)
+                saving = last or stop.reached() or due(step, self._config.checkpoint.every)
+                if not (evaluating or saving or step == profile.last):
+                    continue
+                self._report(*unread, (state, done) if evaluating else None)
+                unread = None
+                jax.block_until_ready(done)
+                with self._clock.paused():
+                    if step == profile.last:
+                        profile.close()
+                    if saving or stop.signal:
                         self._save(state, step)
-        self._finish()
+                if stop.signal:
+                    return step
+        return train.steps
 
     def evaluate_and_save(self, state: Arrays, step: int) -> None:
         """All that a run with no step to take does."""
-        self._log(metrics_line(step, self.evaluate(state, self.program.counter(step))))
+        self.watchers.log(metrics_line(step, self.evaluate(state, self.program.counter(step))))
         self._save(state, step)
-        self._finish()
+
+    def complete_evaluation(self, state: Arrays, step: int) -> None:
+        """Makes up for the evaluation that a signal cut short."""
+        if values := self.evaluate(state, self.program.counter(step)):
+            self.watchers.log(metrics_line(step, values), amending=True)
 
     def _report(
         self, step: int, metrics: Arrays, to_evaluate: tuple[Arrays, jax.Array] | None = None
     ) -> None:
         self._check_finite(step, np.isfinite(np.asarray(metrics["loss"])), "The loss is not finite at")
-        self.saver.poll()
-        self.progress.advance(step)
-        if self.run.logged_steps and not to_evaluate and not _due(step, self._config.train.log_every):
+        self.checkpoints.poll()
+        self.watchers.advance(step)
+        if not (to_evaluate or due(step, self._config.train.log_every) or self.watchers.await_first_line):
             return
         values: dict[str, Any] = {**metrics, "seconds_per_step": self._clock.seconds_per_step(step)}
         if to_evaluate:
             with self._clock.paused():
                 values |= self.evaluate(*to_evaluate)
-        self._log(metrics_line(step, values))
-
-    def _log(self, line: dict[str, Any]) -> None:
-        self.run.log(line)
-        self.progress.show(line)
+        self.watchers.log(metrics_line(step, values))
 
     def _check_finite(self, step: int, finite: np.ndarray, problem: str) -> None:
         if finite.all():
             return
         if not finite.any():
-            self.saver.wait()
-            saved = folder.steps(self.run.path)
-            kept = f"The checkpoint of step {saved[-1]} is kept. " if saved else ""
+            saved = self.checkpoints.latest()
+            kept = "" if saved is None else f"The checkpoint of step {saved} is kept. "
             raise UserError(
                 f"{problem} step {step}, so the run stops. {kept}"
                 "A lower learning rate or train.clip_norm may help."
@@ -98,21 +107,9 @@ class Loop:
         self._check_finite(
             step, np.asarray(self.program.all_finite(state)), "The parameters are not finite after"
         )
-        self._finish()
-        blueprint = self.program.blueprint
-        self.saver.save(
-            folder.step_path(self.run.path, step),
-            blueprint.tree(state),
-            layout=self.program.arrangement.layout,
-            step=step,
-            run=identity.describe(blueprint),
-        )
-
-    def _finish(self) -> None:
-        """Old checkpoints go only once a newer one is whole."""
-        self.saver.wait()
-        folder.prune(self.run.path, self._config.checkpoint.keep)
+        self.watchers.flush()
+        self.checkpoints.save(state, step)
 
 
-def _due(step: int, every: int | None) -> bool:
+def due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0

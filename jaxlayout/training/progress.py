@@ -8,8 +8,8 @@ from jaxlayout.errors import printable
 
 
 class Progress:
-    def __init__(self, start: int, steps: int, batch_size: int) -> None:
-        self._steps, self._batch_size = steps, batch_size
+    def __init__(self, start: int, steps: int) -> None:
+        self._steps = steps
         self._bar = None
         if sys.stdout.isatty():
             from rich import progress
@@ -31,7 +31,12 @@ class Progress:
         parts = [f"loss {_number(line['loss'])}"] if "loss" in line else []
         if seconds := line.get("seconds_per_step"):
             left = datetime.timedelta(seconds=round(seconds * (self._steps - line["step"])))
-            parts += [f"{self._batch_size / seconds:,.1f} examples/s", f"{left} left"]
+            tokens = line.get("tokens_per_second")
+            parts += [
+                f"{tokens:,.0f} tokens/s" if tokens else f"{line['examples_per_second']:,.1f} examples/s"
+            ]
+            parts += [f"{line['mfu']:.1%} MFU"] if "mfu" in line else []
+            parts += [f"{left} left"]
         if self._bar:
             self._bar.update(self._task, description="  ".join(parts))
         evaluated = [f"{name} {_number(value)}" for name, value in line.items() if name.startswith("eval_")]

@@ -2,22 +2,34 @@
 
 import contextlib
 import math
+from collections.abc import Callable, Iterator
+
+import jax
 
 from jaxlayout.checkpoint import folder
-from jaxlayout.checkpoint.save import Saver
 from jaxlayout.config.schema import Config
+from jaxlayout.errors import UserError, printable
 from jaxlayout.layout.mesh import build_mesh
 from jaxlayout.layout.record import format_bytes
 from jaxlayout.layout.shardings import as_placed
+from jaxlayout.training import processes
 from jaxlayout.training.arrangement import Arrangement, arrange
 from jaxlayout.training.blueprint import Blueprint, require_nodes
+from jaxlayout.training.checkpoints import Checkpoints
+from jaxlayout.training.claim import Claim
 from jaxlayout.training.evaluation import Evaluation
 from jaxlayout.training.feed import Feed
-from jaxlayout.training.loop import Loop
+from jaxlayout.training.loop import Loop, due
+from jaxlayout.training.processes import on_first
+from jaxlayout.training.profiling import Profile
 from jaxlayout.training.program import Program
-from jaxlayout.training.progress import Progress
 from jaxlayout.training.run_folder import RunFolder, default_run_dir
-from jaxlayout.training.start import find_start
+from jaxlayout.training.start import Start, find_start
+from jaxlayout.training.stopping import Stop, Stopped
+from jaxlayout.training.watching import Watchers, check_watch, work_per_step
+
+PeakSeconds = Callable[[Program, jax.stages.Traced], float | None]
+"""How long a traced step would take at the devices' peak FLOP/s, where that is known."""
 
 
 def build_program(config: Config) -> Program:
@@ -33,34 +45,110 @@ def training_feed(program: Program) -> Feed:
     return Feed(program.blueprint.batches, program.abstract_batch(), program.blueprint.model.vocab_size)
 
 
-def train(config: Config) -> str:
-    """Train as the config says, and return the run's folder."""
-    program = build_program(config)
-    run, steps = RunFolder(config.run_dir or default_run_dir()), config.train.steps
-    feed, evaluation = training_feed(program), Evaluation(program)
+def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = lambda *_: None) -> str:
+    """Train as the config says, and return the run's folder. Raises `Stopped` if `stop` ends it early."""
+    require_nodes(config)
+    processes.join(config)
+    processes.require_same_config(config)
+    run, stop = RunFolder(on_first(lambda: config.run_dir or default_run_dir())), stop or Stop()
+    check_watch(config.watch, run.path)
+    claim = Claim(run.path)
+    stop.tidy = claim.release
+    try:
+        claim.take(patience=config.distributed.timeout)
+        on_first(run.refuse_if_foreign)
+        with _explaining_memory():
+            step = _train(build_program(config), run, claim, stop, peak_seconds)
+    finally:
+        claim.release()
+    if stop.signal:
+        _say(f"Stopped at step {step}. To go on, run the same command with run_dir={run.path}")
+        raise Stopped(stop.signal)
+    return str(run.path)
+
+
+def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seconds: PeakSeconds) -> int:
+    config, first = program.blueprint.config, jax.process_index() == 0
+    steps, feed, evaluation = config.train.steps, training_feed(program), Evaluation(program, stop.reached)
+    processes.require_same(
+        {
+            "the number of training examples": program.blueprint.batches.examples,
+            "the number of evaluation examples": evaluation.examples,
+        },
+        "Give every process the same data. Each takes its own share of it.",
+    )
     traced = program.trace_step()
     start = find_start(program, feed, run.path)
-    if start.resumed and start.step >= steps and not start.damaged:
-        print(f"{run.path} is at step {start.step} already. Raise train.steps to go on.")
-        return str(run.path)
-    print(_summary(program.arrangement), flush=True)
-    print(f"{'Resuming' if start.resumed else 'Starting'} {run.path} at step {start.step}.", flush=True)
-    update = program.compile(traced) if start.step < steps else None
+    step = start.step
+    was_due = start.resumed and evaluation.examples and (step == steps or due(step, config.train.eval_every))
+    owed = was_due and on_first(lambda: run.lacks_evaluation(step))
+    if start.resumed and step >= steps and not start.damaged and not owed:
+        claim.use()
+        on_first(lambda: _clear_up(run, start))
+        _say(f"{run.path} is at step {step} already. Raise train.steps to go on.")
+        return step
+    _say(
+        f"{_summary(program.arrangement)}\n{'Resuming' if start.resumed else 'Starting'} {run.path} at step {step}."
+    )
+    update = program.compile(traced) if step < steps else None
+    layout = as_placed(program.arrangement.layout, start.state)
+    work = work_per_step(config, program.blueprint.fields, peak_seconds(program, traced))
 
+    def begin() -> None:
+        _clear_up(run, start)
+        run.begin(config, layout, start.step, start.resumed, start.changes)
+        watchers.open(start.step, start.resumed)
+
+    with (
+        Watchers(config, run, work) as watchers,
+        contextlib.closing(Checkpoints(program.arrangement, run.path)) as checkpoints,
+        contextlib.closing(Profile(config.watch.profile, run.path, step)) as profile,
+    ):
+        if first:
+            watchers.make_trackers(step)
+        if stop.reached():
+            return step
+        claim.use()
+        on_first(begin)
+        loop = Loop(program, feed, evaluation, checkpoints, watchers, stop)
+        if owed:
+            loop.complete_evaluation(start.state, step)
+        if update and not stop.signal:
+            step = loop.train(update, start.state, step, profile)
+        elif not start.resumed:
+            loop.evaluate_and_save(start.state, step)
+    _say(f"Saved step {step} in {run.path}.")
+    return step
+
+
+def _clear_up(run: RunFolder, start: Start) -> None:
+    """Finishes what a kill cut short."""
     for path in start.damaged:
         folder.set_aside(path)
-    folder.clear_unfinished(run.path)
-    layout = as_placed(program.arrangement.layout, start.state)
-    run.begin(config, layout, start.step, start.resumed, start.changes)
-    progress = Progress(start.step, steps, config.train.batch_size)
-    with contextlib.closing(Saver()) as saver, contextlib.closing(progress):
-        loop = Loop(program, feed, evaluation, run, saver, progress)
-        if update:
-            loop.train(update, start.state, start.step)
-        elif not start.resumed:
-            loop.evaluate_and_save(start.state, start.step)
-    print(f"Saved step {max(start.step, steps)} in {run.path}.")
-    return str(run.path)
+    if run.has_begun or start.resumed:
+        folder.clear_unfinished(run.path)
+    if start.resumed and not start.damaged:
+        folder.prune(run.path, run.keeps())
+
+
+@contextlib.contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        text = str(error)
+        if not text.startswith(("RESOURCE_EXHAUSTED", "INTERNAL")) or "out of memory" not in text.lower():
+            raise
+        raise UserError(
+            f"A device ran out of memory: {text.splitlines()[0]}\n"
+            "`jaxlayout plan` with the same arguments and --compile shows what a device holds, and with --search "
+            "looks for a layout that fits. train.accumulate and layout.remat shrink a step."
+        ) from error
+
+
+def _say(text: str) -> None:
+    if jax.process_index() == 0:
+        print(printable(text), flush=True)
 
 
 def _summary(arrangement: Arrangement) -> str:

@@ -1,18 +1,25 @@
-"""The files of a run folder, checkpoints aside."""
+"""The files of a run folder, checkpoints aside. With several processes, process 0 alone uses them."""
 
-import contextlib
+import itertools
 import json
 import time
 import uuid
-from collections.abc import Iterator
 from typing import Any
 
+import yaml
 from etils import epath
 
+from jaxlayout.checkpoint import folder, storage
 from jaxlayout.config.compose import to_yaml
 from jaxlayout.config.schema import Config
-from jaxlayout.errors import UserError
+from jaxlayout.errors import UserError, log
 from jaxlayout.layout.record import Layout
+from jaxlayout.training.claim import writing
+
+_FILES = ("metrics.jsonl", "changes.jsonl", "layout.json", "config.yaml")
+_SAME_RESULTS = ("mesh", "layout", "checkpoint", "watch")
+"""A run may start over with other settings of these, and still be the same run."""
+_UPLOAD_SECONDS = 60
 
 
 def default_run_dir() -> str:
@@ -23,47 +30,124 @@ class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = epath.Path(path).expanduser()
         self.logged_steps = 0
+        self._unwritten: list[str] = []
+        self._written_at = time.monotonic()
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._stored_config())
+
+    def refuse_if_foreign(self) -> None:
+        """A run writes config.yaml first, so that file vouches for the others, as its checkpoints do."""
+        found = [name for name in _FILES if (self.path / name).exists()]
+        if found and not self.has_begun and ("config.yaml" in found or not folder.steps(self.path)):
+            raise UserError(
+                f"{self.path} holds {' and '.join(found)}, which jaxlayout did not write and would replace. "
+                "Choose another run_dir, or move those files."
+            )
+
+    def _was_started_with(self, config: Config) -> bool:
+        return _results(self._stored_config()) == _results(yaml.safe_load(to_yaml(config)))
+
+    def keeps(self) -> int | None:
+        """`checkpoint.keep` of the command that last ran here."""
+        return (self._stored_config().get("checkpoint") or {}).get("keep")
+
+    def lacks_evaluation(self, step: int) -> bool:
+        """Whether that step is logged without `eval_loss`, as when a signal cut its evaluation short."""
+        lines = map(_parsed, self._lines("metrics.jsonl"))
+        return any(line.get("step") == step and "eval_loss" not in line for line in lines)
 
     def begin(self, config: Config, layout: Layout, step: int, resumed: bool, changes: list[str]) -> None:
-        """Write the config and the layout, and drop metrics of steps that will be taken again."""
-        with self._writing():
-            self.path.mkdir(parents=True, exist_ok=True)
+        """Write the config and the layout, and drop the lines of steps that will be taken again."""
+        with writing(self.path):
+            if not resumed and self.has_begun and not self._was_started_with(config):
+                self._set_aside()
             self._replace("config.yaml", to_yaml(config))
             self._replace("layout.json", json.dumps(layout.to_json(), indent=1) + "\n")
-            kept = self._metrics_until(step) if resumed else []
+            kept = self._lines_until("metrics.jsonl", step) if resumed else []
             self._replace("metrics.jsonl", "".join(kept))
+            noted = self._lines_until("changes.jsonl", step - 1) if resumed else []
+            noted += [_text({"step": step, "changes": changes})] if changes else []
+            if noted:
+                self._replace("changes.jsonl", "".join(noted))
+            else:
+                (self.path / "changes.jsonl").unlink(missing_ok=True)
         self.logged_steps = len(kept)
-        if changes:
-            self._append("changes.jsonl", {"step": step, "changes": changes})
 
     def log(self, line: dict[str, Any]) -> None:
-        self._append("metrics.jsonl", line)
+        self._unwritten.append(_text(line))
         self.logged_steps += 1
+        if storage.is_local(self.path) or time.monotonic() - self._written_at > _UPLOAD_SECONDS:
+            self.flush()
 
-    def _metrics_until(self, step: int) -> list[str]:
-        file = self.path / "metrics.jsonl"
-        kept = []
-        for line in file.read_text().splitlines() if file.exists() else []:
-            # A kill can cut the last line short.
-            with contextlib.suppress(json.JSONDecodeError):
-                if json.loads(line)["step"] <= step:
-                    kept.append(line + "\n")
-        return kept
+    def flush(self) -> None:
+        """An object store cannot append, so there the whole file is written again, now and then."""
+        text, self._unwritten, self._written_at = "".join(self._unwritten), [], time.monotonic()
+        if not text:
+            return
+        with writing(self.path):
+            if storage.is_local(self.path):
+                with (self.path / "metrics.jsonl").open("a") as file:
+                    file.write(text)
+            else:
+                self._replace("metrics.jsonl", "".join(self._lines("metrics.jsonl")) + text)
 
-    def _append(self, name: str, line: dict[str, Any]) -> None:
-        with self._writing(), (self.path / name).open("a") as file:
-            file.write(json.dumps(line, allow_nan=False) + "\n")
+    def amend(self, values: dict[str, Any]) -> None:
+        """Add to the line of the step that `values` names."""
+        lines = [
+            _text(_parsed(line) | values) if _parsed(line).get("step") == values["step"] else line
+            for line in self._lines("metrics.jsonl")
+        ]
+        with writing(self.path):
+            self._replace("metrics.jsonl", "".join(lines))
+
+    def _stored_config(self) -> dict[str, Any]:
+        try:
+            node = yaml.safe_load((self.path / "config.yaml").read_bytes())
+        except (OSError, yaml.YAMLError, RecursionError):
+            return {}
+        return node if isinstance(node, dict) and {"format", "mesh", "layout", "prng"} <= node.keys() else {}
+
+    def _set_aside(self) -> None:
+        place = next(p for n in itertools.count(1) if not (p := self.path / f"earlier-{n}").exists())
+        log.warning(f"{self.path} holds a run with another config and no checkpoint. Moving it to {place}.")
+        place.mkdir()
+        for name in _FILES:
+            if (self.path / name).exists():
+                (self.path / name).replace(place / name)
+
+    def _lines(self, name: str) -> list[str]:
+        file = self.path / name
+        *whole, last = (
+            (file.read_bytes() if file.exists() else b"").decode("utf-8-sig", "replace").split("\n")
+        )
+        # A kill or a full disk can cut the last line short.
+        return [line.rstrip() + "\n" for line in whole + [last] * bool(_parsed(last)) if line.strip()]
+
+    def _lines_until(self, name: str, step: int) -> list[str]:
+        return [line for line in self._lines(name) if _parsed(line).get("step", step) <= step]
 
     def _replace(self, name: str, text: str) -> None:
+        if not storage.is_local(self.path):
+            (self.path / name).write_text(text)
+            return
         draft = self.path / f".{name}.new"
         draft.write_text(text)
         draft.replace(self.path / name)
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {self.path}: {error}. Mend that, or choose another run_dir."
-            ) from None
+
+def _results(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: node for key, node in config.items() if key not in _SAME_RESULTS}
+
+
+def _text(line: dict[str, Any]) -> str:
+    return json.dumps(line, allow_nan=False) + "\n"
+
+
+def _parsed(line: str) -> dict[str, Any]:
+    try:
+        found = json.loads(line)
+    except json.JSONDecodeError:
+        return {}
+    return found if isinstance(found, dict) else {}

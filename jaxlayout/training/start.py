@@ -9,12 +9,14 @@ import jax
 from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.checkpoint import folder
+from jaxlayout.checkpoint.peers import Peers
 from jaxlayout.checkpoint.restore import restore, restore_weights
 from jaxlayout.checkpoint.stored import Damaged, Stored, open_checkpoint
 from jaxlayout.errors import UserError, log
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.training import identity
 from jaxlayout.training.feed import Feed
+from jaxlayout.training.processes import on_first
 from jaxlayout.training.program import Program
 
 _LISTED = 12
@@ -34,10 +36,10 @@ class Start:
 def find_start(program: Program, feed: Feed, run_dir: Any) -> Start:
     """Changes nothing on disk."""
     damaged: dict[Any, Damaged] = {}
-    for step in reversed(folder.steps(run_dir)):
+    for step in reversed(on_first(lambda: folder.steps(run_dir))):
         path = folder.step_path(run_dir, step)
         try:
-            start = _continue(program, open_checkpoint(path), resumed=True)
+            start = _continue(program, _opened(path), resumed=True)
         except Damaged as damage:
             damaged[path] = damage
             continue
@@ -49,7 +51,7 @@ def find_start(program: Program, feed: Feed, run_dir: Any) -> Start:
         problems = "\n".join(map(str, damaged.values()))
         raise UserError(f"{problems}\nNo whole checkpoint is left to resume from. Choose a new run_dir.")
     if program.blueprint.config.init.checkpoint:
-        return _continue(program, open_checkpoint(program.blueprint.config.init.checkpoint), resumed=False)
+        return _continue(program, _opened(program.blueprint.config.init.checkpoint), resumed=False)
     return Start(initial_state(program, feed.step(0)))
 
 
@@ -66,13 +68,23 @@ def initial_state(program: Program, batch: Arrays) -> Arrays:
     }
     given: Arrays = {}
     if init.weights:
-        stored = open_checkpoint(init.weights)
+        stored = _opened(init.weights)
         given = restore_weights(stored, targets, rename=init.rename, fresh=init.fresh, ignore=init.ignore)
     elif blueprint.model.pretrained:
         from jaxlayout.checkpoint.huggingface import load_weights
 
         given = load_weights(blueprint.model.pretrained, targets)
     return program.initialise(batch, given)
+
+
+def _opened(path: Any) -> Stored:
+    """The same checkpoint on every process, or the same error, even while another run adds to `path`."""
+    chosen, opened = (
+        on_first(lambda: str(open_checkpoint(path).path)) if jax.process_count() > 1 else path,
+        [],
+    )
+    Peers().together(lambda: opened.append(open_checkpoint(chosen)))
+    return opened[0]
 
 
 def _continue(program: Program, stored: Stored, resumed: bool) -> Start:

@@ -1,0 +1,158 @@
+"""Joins the processes of a run through `jax.distributed`, and checks that they mean the same run."""
+
+import re
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+
+from jaxlayout.checkpoint.peers import Peers
+from jaxlayout.config.parse import plain
+from jaxlayout.config.schema import Config, DistributedConfig
+from jaxlayout.errors import UserError, log
+from jaxlayout.layout.mesh import simulate_devices
+
+_LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+_LISTED = 12
+
+
+def join(config: Config) -> None:
+    """Wait for the other processes, if `distributed` names any. This must precede any use of a device."""
+    if config.mesh.simulate:
+        simulate_devices(config.mesh.simulate)
+    if config.distributed.given and not jax.distributed.is_initialized():
+        _check_keys(config.distributed)
+        _initialize(config.distributed)
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        raise UserError(
+            f"These devices span {jax.process_count()} hosts, which must be joined to save a checkpoint. "
+            "Set distributed.cluster, such as gcetpu or gketpu."
+        )
+
+
+def on_first(job: Callable[[], Any]) -> Any:
+    """Run `job` on process 0 alone, and give every process its JSON result or its error."""
+    return Peers().together(lambda: None, lambda _: job())
+
+
+def require_same_config(config: Config) -> None:
+    shared = {"processes": config.distributed.processes, "timeout": config.distributed.timeout}
+    require_same(plain(config) | {"distributed": shared}, "Give every process the same recipe and overrides.")
+
+
+def require_same(node: Mapping[str, Any], fix: str) -> None:
+    """Every process raises unless all hold the same `node`."""
+
+    def compare(each: list[dict[str, str]]) -> None:
+        lines: dict[str, str] = {}
+        for number, theirs in enumerate(each):
+            for key in each[0] | theirs:
+                first, other = each[0].get(key, "absent"), theirs.get(key, "absent")
+                if first != other:
+                    lines.setdefault(key, f"  {key} is {first} on process 0, and {other} on process {number}")
+        # Rules apply in order and the mesh's axes nest in order, so the same keys are not enough.
+        for number, theirs in enumerate(each if not lines else ()):
+            for ours, other in zip(each[0], theirs, strict=True):
+                if ours != other and not lines:
+                    lines[ours] = f"  {ours} comes before {other} on process 0, and after it on {number}"
+        if lines:
+            more = [f"  and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
+            raise UserError("\n".join(["The processes differ:", *list(lines.values())[:_LISTED], *more, fix]))
+
+    Peers().together(lambda: _by_key(node), compare)
+
+
+def _by_key(node: Any, prefix: str = "") -> dict[str, str]:
+    if not isinstance(node, Mapping):
+        return {prefix.removesuffix("."): "null" if node is None else repr(node)}
+    return {
+        key: shown for name, item in node.items() for key, shown in _by_key(item, f"{prefix}{name}.").items()
+    }
+
+
+def _check_keys(config: DistributedConfig) -> None:
+    missing = [key for key in ("coordinator", "processes", "process_id") if getattr(config, key) is None]
+    if missing and not config.cluster:
+        raise UserError(
+            f"distributed lacks {' and '.join(missing)}. Give coordinator, processes and process_id, "
+            "or let JAX find them with distributed.cluster."
+        )
+    if config.processes and (config.process_id or 0) >= config.processes:
+        raise UserError(
+            f"distributed.process_id is {config.process_id}, but {config.processes} processes are numbered "
+            f"from 0 to {config.processes - 1}."
+        )
+    if config.coordinator is None:
+        return
+    address = re.fullmatch(r"[\w.\-]+:([0-9]{1,5})|\[[\w:.%]+\]:([0-9]{1,5})", config.coordinator)
+    if not address or not 0 < (port := int(address[1] or address[2])) < 2**16:
+        raise UserError(
+            f"distributed.coordinator is '{config.coordinator}'. Write process 0's host and a free port, "
+            "such as node0:8476."
+        )
+    if config.process_id == 0:
+        try:  # JAX would crash on a port that is taken.
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError as error:
+            raise UserError(
+                f"Process 0 cannot listen at the coordinator, {config.coordinator}: {error.strerror}. "
+                "Choose another port."
+            ) from None
+
+
+def _initialize(config: DistributedConfig) -> None:
+    local = config.coordinator and config.coordinator.rpartition(":")[0] in _LOOPBACK
+    joined: Future[None] = Future()
+
+    def connect() -> None:
+        try:
+            jax.distributed.initialize(
+                config.coordinator,
+                config.processes,
+                config.process_id,
+                # JAX finds Kubernetes only by trying each kind that it knows.
+                cluster_detection_method=None if config.cluster == "k8s" else config.cluster or "deactivate",
+                # At its own deadline JAX aborts the process, so ours comes first.
+                initialization_timeout=config.startup_timeout + config.timeout,
+                heartbeat_timeout_seconds=config.timeout,
+                coordinator_bind_address=config.coordinator if local else None,
+            )
+            joined.set_result(None)
+        except Exception as error:
+            joined.set_exception(error)
+
+    # That service would take SIGTERM for itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    log.info(
+        f"Waiting for all processes to reach {config.coordinator or f'the {config.cluster} coordinator'}."
+    )
+    threading.Thread(target=connect, name="jaxlayout-join", daemon=True).start()
+    try:
+        joined.result(config.startup_timeout)
+    except TimeoutError:
+        raise UserError(
+            f"Not every process reached the coordinator, {_coordinator(config)}, in "
+            f"{config.startup_timeout} s. Check that all have started, each with its own process_id, and that "
+            "the port is open. distributed.startup_timeout sets the wait."
+        ) from None
+    except ValueError as error:
+        raise UserError(
+            f"distributed.cluster is {config.cluster}, but JAX found no such job here: {error} Start the "
+            "command through that launcher, or give distributed.coordinator, processes and process_id."
+        ) from None
+    except RuntimeError as error:
+        if "must be called before" not in str(error):
+            raise
+        raise UserError(
+            "`distributed` comes too late: JAX has started in this process. "
+            "Make no array before jaxlayout starts, also at the top level of an imported module."
+        ) from None
+
+
+def _coordinator(config: DistributedConfig) -> str:
+    from jax._src.distributed import global_state  # No public name gives the address that JAX detected.
+
+    return config.coordinator or global_state.coordinator_address or f"which {config.cluster} names"

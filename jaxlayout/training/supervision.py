@@ -1,0 +1,173 @@
+"""A training process's end: on a signal, on a peer's signal, or on a failure anywhere.
+
+Only the command line uses this, since it may end the process. Processes tell each other through the key-value
+store of `jax.distributed`, from threads: the main one may be waiting in a collective for a peer that has failed.
+"""
+
+import contextlib
+import itertools
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from jaxlayout.config.schema import Config
+from jaxlayout.errors import UserError, log, printable
+from jaxlayout.training.signals import on_signals
+from jaxlayout.training.stopping import Stop, Stopped
+
+_FOREVER_MS = 10 * 365 * 86_400_000
+_FAREWELL_SECONDS = 10
+_numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def supervised(config: Config) -> Iterator[Stop]:
+    """Joins the processes, and gives the `Stop` that a signal to any of them sets off."""
+    supervisor = _Supervisor(config)
+    with on_signals(supervisor.signalled):
+        try:
+            supervisor.connect()
+            yield supervisor.stop
+        except Stopped:
+            supervisor.close()
+            raise
+        except BaseException as error:
+            if config.distributed.given:
+                supervisor.fail(error)
+            raise
+        supervisor.close()
+
+
+class _Supervisor:
+    def __init__(self, config: Config) -> None:
+        self.stop = Stop()
+        self._config = config
+        self._prefix = f"jaxlayout/supervision/{next(_numbers)}"
+        self._client: Any = None
+        self._listeners: list[threading.Thread] = []
+        self._connected, self._leaving = threading.Event(), threading.Lock()
+        self._interrupts = 0
+
+    def connect(self) -> None:
+        if not self._config.distributed.given:
+            return
+        import jax
+        from orbax.checkpoint import multihost
+
+        from jaxlayout.checkpoint.peers import Peers
+        from jaxlayout.training import claim, processes
+
+        # Joining a live run's coordinator a second time would bring that run down.
+        if self._config.run_dir:
+            claim.refuse_if_live(self._config.run_dir)
+        processes.join(self._config)
+        self._process = jax.process_index()
+        if self._process:
+            log.setLevel(logging.ERROR)
+        self._client = multihost.get_jax_distributed_client()
+        self._agreement, self._closing = Peers(), Peers()
+        self._listeners = [self._listen("stop", self._agree), self._listen("failure", self._follow)]
+        self._connected.set()
+
+    def signalled(self, number: int) -> None:
+        self._interrupts += number == signal.SIGINT
+        if self._interrupts > 1:
+            _exit(128 + signal.SIGINT, "Leaving at once. The last whole checkpoint is kept.")
+        _in_background(self._ask, number)
+
+    def fail(self, error: BaseException) -> NoReturn:
+        """JAX's own exit would wait for peers that are waiting for this process."""
+        status, text, cause = 1, "".join(traceback.format_exception(error)).rstrip(), repr(error)
+        if isinstance(error, UserError):
+            status, text, cause = 2, f"error: {error}", str(error)
+        elif "gloo" in cause.lower():
+            cause = f"Lost contact with another process. The same command resumes the run. ({error})"
+            text = f"error: {cause}"
+        self._leave(status, text, lambda: self._post("failure", [self._process, status, cause]))
+
+    def close(self) -> None:
+        if not self._client:
+            return
+        self._closing.together(lambda: None, lambda _: [self._post(key, None) for key in ("stop", "failure")])
+        for listener in self._listeners:
+            listener.join()
+
+    def _ask(self, number: int) -> None:
+        distributed = self._config.distributed
+        # Peers that are about to arrive should hear of it, or they would wait for this process in vain.
+        if distributed.given and self._connected.wait(distributed.timeout):
+            self._post("stop", number)
+        else:
+            self._agree(number)
+
+    def _agree(self, number: int) -> None:
+        def furthest(passed: int) -> int:
+            if self._connected.is_set():
+                passed = self._agreement.together(lambda: passed, max)
+            if not passed:
+                self._leave(
+                    128 + number, f"{Stopped(number)} No step was taken, so there is nothing to save."
+                )
+            hint = " Press Ctrl-C again to leave at once." * (number == signal.SIGINT)
+            log.info(f"{signal.Signals(number).name}: saving, then stopping.{hint}")
+            return passed
+
+        self.stop.request(number, furthest)
+
+    def _follow(self, failure: list[Any]) -> None:
+        process, status, cause = failure
+        self._leave(status, f"error: Process {process} stopped the run. {cause}")
+
+    def _post(self, key: str, message: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # The first message under a key stands.
+            self._client.key_value_set(f"{self._prefix}/{key}", json.dumps(message))
+
+    def _listen(self, key: str, act: Callable[[Any], None]) -> threading.Thread:
+        def listen() -> None:
+            with contextlib.suppress(RuntimeError):  # The connection has gone, which JAX acts on itself.
+                message = json.loads(
+                    self._client.blocking_key_value_get(f"{self._prefix}/{key}", _FOREVER_MS)
+                )
+                self._connected.wait()
+                if message is not None:
+                    act(message)
+
+        return _in_background(listen)
+
+    def _leave(self, status: int, text: str, tell: Callable[[], None] = lambda: None) -> NoReturn:
+        self._leaving.acquire()  # For good: the first reason to leave is the one that counts.
+        try:
+            print(printable(text), file=sys.stderr, flush=True)
+            self.stop.tidy()
+            if self._client:
+                import jax
+
+                # Process 0 has to go last, or JAX aborts the others. A dead peer never says farewell.
+                farewell = _in_background(lambda: (tell(), jax.distributed.shutdown()))
+                farewell.join(min(_FAREWELL_SECONDS, self._config.distributed.timeout))
+        finally:
+            _exit(status)
+
+
+def _in_background(job: Callable[..., Any], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=job, args=arguments, name="jaxlayout-supervision", daemon=True)
+    thread.start()
+    return thread
+
+
+def _exit(status: int, text: str = "") -> NoReturn:
+    try:
+        if text:
+            os.write(2, f"\n{text}\n".encode())
+        if os.isatty(1):
+            os.write(1, b"\x1b[?25h")  # A progress bar hides the cursor.
+        if not text:
+            sys.stdout.flush()
+    finally:
+        os._exit(status)
