@@ -1,0 +1,111 @@
+"""Exports of models that were built here, loaded by transformers."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxlayout.checkpoint import huggingface_export
+from jaxlayout.checkpoint.huggingface_export import export
+from jaxlayout.checkpoint.save import Saver
+from jaxlayout.cli.export import main
+from jaxlayout.config.schema import LayoutConfig
+from jaxlayout.errors import UserError
+from jaxlayout.layout.paths import flatten, nest
+from jaxlayout.layout.record import Leaf
+from jaxlayout.layout.resolver import resolve
+from jaxlayout.models import pretrained
+from tests.models import tiny
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+TOKENS = tiny.tokens(2, 16)
+
+
+def checkpoint(folder, built, change=lambda arrays: arrays, **run):
+    arrays = change(flatten({"params": nnx.to_pure_dict(nnx.state(built))}))
+    layout = resolve([Leaf.of(path, array) for path, array in arrays.items()], LayoutConfig(), {"data": 1})
+    run = {"model": {"_target_": f"jaxlayout.models.{type(built).__name__}"}, "data": {}} | run
+    saver = Saver()
+    saver.save(
+        folder / "saved", nest(arrays), layout=layout, step=1, run={"architecture": built.architecture} | run
+    )
+    saver.close()
+    return str(folder / "saved")
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gpt", {"bias": False, "tie": False}),
+        ("llama", {"tie": True, "rope_scaling": tiny.SCALING, "rope_theta": 50.0}),
+        ("moe", {"scan": True, "layers": 2}),
+    ],
+)
+def test_transformers_gives_the_same_logits(tmp_path, monkeypatch, kind, options):
+    monkeypatch.setattr(huggingface_export, "FILE_BYTES", 20_000)
+    model = tiny.build(kind, **options)
+    assert main([checkpoint(tmp_path, model), str(tmp_path / "out")]) == 0
+    theirs, info = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "out", output_loading_info=True
+    )
+    assert not any(info.values())
+    tiny.assert_close(
+        theirs(torch.tensor(TOKENS)).logits.detach().numpy(), jax.jit(lambda m: m(TOKENS))(model), 2e-5
+    )
+    assert max(file.stat().st_size for file in (tmp_path / "out").iterdir()) < 24_000
+
+
+def test_bfloat16_stays_so_and_loads_again(tmp_path):
+    model = jax.tree.map(lambda x: np.asarray(x).astype("bfloat16"), tiny.build("llama"))
+    (tmp_path / "out").mkdir()
+    export(checkpoint(tmp_path, model), tmp_path / "out")
+    assert sorted(file.name for file in (tmp_path / "out").iterdir()) == ["config.json", "model.safetensors"]
+    assert json.loads((tmp_path / "out/config.json").read_text())["dtype"] == "bfloat16"
+    np.testing.assert_equal(
+        *(jax.device_get(jax.tree.leaves(m)) for m in (pretrained(str(tmp_path / "out")), model))
+    )
+
+
+def test_the_byte_tokenizer_comes_along(tmp_path):
+    export(checkpoint(tmp_path, tiny.build("gpt"), data={"tokenizer": "bytes"}), tmp_path / "out")
+    tokenizer, text = transformers.AutoTokenizer.from_pretrained(tmp_path / "out"), " Grüße,\n世界 <0x41>"
+    assert tokenizer(text).input_ids == list(text.encode())
+    assert tokenizer.decode(list(text.encode())) == text
+
+
+def test_a_lost_tokenizer_is_only_a_warning(tmp_path, caplog):
+    export(
+        checkpoint(tmp_path, tiny.build("gpt"), data={"tokenizer": str(tmp_path / "gone")}), tmp_path / "out"
+    )
+    assert "no tokenizer" in caplog.text and (tmp_path / "out/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "saved_as", "message"),
+    [
+        ({}, {"model": {"_target_": "mine.Model"}}, "holds a mine.Model"),
+        ({}, {"architecture": {"family": "llama"}}, "incompletely"),
+        ({}, {"change": lambda arrays: dict(list(arrays.items())[1:])}, "is missing"),
+        ({}, {"change": lambda arrays: arrays | {"params/extra": np.ones(2)}}, "params/extra"),
+        ({"width": 30, "head_dim": 8}, {}, "transformers cannot represent"),
+    ],
+)
+def test_refusals_write_nothing(tmp_path, options, saved_as, message):
+    with pytest.raises(UserError, match=message):
+        export(checkpoint(tmp_path, tiny.build("llama", **options), **saved_as), tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["saved"]
+
+
+def test_nothing_is_overwritten_and_a_failure_leaves_nothing(tmp_path):
+    saved = checkpoint(tmp_path, tiny.build("gpt"))
+    with pytest.raises(UserError, match="already exists"):
+        export(saved, saved)
+    chunk = next((tmp_path / "saved/params.norm.scale").glob("*0"))
+    chunk.write_bytes(chunk.read_bytes()[::-1])
+    with pytest.raises(UserError, match="damaged"):
+        export(saved, tmp_path / "out")
+    assert [path.name for path in tmp_path.iterdir()] == ["saved"]

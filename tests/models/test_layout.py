@@ -1,0 +1,115 @@
+"""The `transformer` layout: the same gradients as one device, for a fraction of the work and memory."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from jaxlayout.config.compose import load_config
+from jaxlayout.models import attention
+from jaxlayout.training.arrangement import arrange
+from jaxlayout.training.blueprint import Blueprint
+from tests import runs
+from tests.models import tiny
+
+BATCH = tiny.pack([[40, 88], [100, 3, 20], [128], [1, 31, 33, 50]], 128)
+SIZES = ["model.width=32", "model.layers=1", "model.heads=4"]
+LLAMA = ["model=llama", *SIZES, "model.kv_heads=4", "model.mlp_width=96", "model.vocab_size=40"]
+MODELS = {
+    "gpt": ["model=gpt", *SIZES, f"model.vocab_size={tiny.VOCAB}"],
+    "scanned": [*LLAMA, "model.scan=true", "model.layers=2", "model.tie=true", "loss.chunks=2"],
+    "moe": [*LLAMA, "model.experts=8", "loss.balance=1"],
+}
+
+
+def packed_rows(split):
+    return [{name: field[row] for name, field in BATCH.items()} for row in range(4)]
+
+
+def compiled_gradient(model, *overrides, **axes):
+    """The compiled function, and the gradients and loss that it gives for fixed weights."""
+    groups = ["layout=transformer", "loss=next_token", "optimizer=sgd", "train.batch_size=4"]
+    data = f"+data={{_target_: {__name__}.packed_rows}}"
+    program = runs.program(*groups, data, *MODELS[model], *runs.mesh(**axes), *overrides, recipe=None)
+    random = np.random.default_rng(0)
+
+    def value(array):
+        is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+        return jax.device_put(jax.random.key(0) if is_key else tiny.draw(random, array.shape), array.sharding)
+
+    state = jax.tree.map(value, program.abstract_state)
+    batch = jax.device_put(BATCH, {name: field.sharding for name, field in program.abstract_batch().items()})
+    compiled = program.compile_gradient()
+    return compiled, jax.device_get(compiled(state, program.counter(0), batch))
+
+
+one_device = functools.cache(compiled_gradient)
+
+
+def shares(model, *overrides, **axes):
+    """One device's share of the work, temporaries and weights, after checking the gradients."""
+    (whole, expected), (split, found) = one_device(model), compiled_gradient(model, *overrides, **axes)
+    tiny.assert_close(found, expected)
+
+    def costs(compiled):
+        memory = compiled.memory_analysis()
+        return np.array(
+            [compiled.cost_analysis()["flops"], memory.temp_size_in_bytes, memory.output_size_in_bytes]
+        )
+
+    return *(costs(split) / costs(whole)), split.as_text()
+
+
+def test_tensor_divides_the_work_and_the_weights():
+    work, _, weights, _ = shares("moe", tensor=4)
+    assert work < 0.28 and weights < 0.28
+
+
+def test_context_divides_the_work_and_the_activations_of_packed_rows():
+    work, temporaries, _, _ = shares("gpt", context=8)
+    assert work < 0.14 and temporaries < 0.2
+
+
+def test_expert_divides_the_work_and_no_device_ever_holds_all_experts():
+    work, _, weights, text = shares("moe", expert=4)
+    assert work < 0.28 and weights < 0.35
+    all_experts = r"f32\[(8,32,96|8,96,32|32,8,96|96,8,32|256,96|768,32)\]"
+    assert re.search(all_experts, one_device("moe")[0].as_text())
+    assert not re.search(all_experts, text)
+
+
+@pytest.mark.parametrize(
+    ("model", "axes"),
+    [
+        ("gpt", {"fsdp": 2, "context": 2, "tensor": 2}),
+        pytest.param("scanned", {"fsdp": 2, "context": 2, "tensor": 2}, marks=pytest.mark.core),
+        ("moe", {"fsdp": 2, "expert": 2, "context": 2}),
+    ],
+)
+def test_three_axes_at_once(model, axes):
+    assert shares(model, **axes)[0] < 0.15
+
+
+def test_for_cudnn_context_splits_the_heads_instead(monkeypatch):
+    plain = jax.nn.dot_product_attention
+    one_device("gpt")
+    monkeypatch.setattr(attention, "choose_kernel", lambda *_, **__: "cudnn")
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *a, implementation, **k: plain(*a, **k))
+    work, _, _, text = shares("gpt", context=2, tensor=2)
+    assert work < 0.28
+    assert re.search(r"f32\[4,(1,)*128,(1,)*128\]", text), "scores for whole sequences of one head"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "mesh", "parameters"),
+    [("llama-8b", {"fsdp": 8}, 8_030_261_248), ("llama-70b", {"fsdp": 16, "tensor": 4}, 70_553_706_496)],
+)
+def test_the_large_recipes_have_llama_3s_size_and_split_it_evenly(recipe, mesh, parameters):
+    config = load_config(recipe)
+    layout = arrange(Blueprint(config), dict.fromkeys(config.mesh.axes, 1) | mesh).layout
+    assert (
+        sum(np.prod(array.shape) for array in layout.arrays.values() if array.group == "params") == parameters
+    )
+    assert layout.bytes_per_device()["params"] < 1.001 * 4 * parameters / np.prod(list(mesh.values()))
