@@ -1,11 +1,25 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 import jax
 from hypothesis import HealthCheck, settings
 
-# Eight virtual devices serve every in-process mesh. On an accelerator, set JAX_PLATFORMS=cuda,cpu.
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
+_scratch = tempfile.mkdtemp(prefix="jaxlayout-tests-")
+atexit.register(shutil.rmtree, _scratch, ignore_errors=True)
+
+# Set in the environment, so that the processes that tests start have them too.
+os.environ["JAXLAYOUT_CACHE"] = _scratch
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # On an accelerator, set JAX_PLATFORMS=cuda,cpu.
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    # The models are tiny, so compiling is nearly all of the time. Partitioning is not affected.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
 jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
+jax.config.update("jax_compilation_cache_dir", os.path.join(_scratch, "compiled"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+# Eight virtual devices serve every in-process mesh.
 jax.config.update("jax_num_cpu_devices", 8)
 jax.devices()
 
