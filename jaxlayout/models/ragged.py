@@ -1,5 +1,6 @@
-"""JAX's ragged dot, made to work under `vmap`, whose own rule for it takes only fully mapped operands.
+"""JAX's ragged dot over a batch of rows, made to work under `vmap` and on TPUs.
 
+JAX maps a ragged dot only if every operand is mapped, and the TPU compiler takes only one row of group sizes.
 Both products below take any number of leading dimensions that all their operands share, so mapping one is
 calling it again with one more.
 """
@@ -26,12 +27,24 @@ def _mappable(product: Product) -> Product:
     return wrapped
 
 
+def _by_group(x: jax.Array, sizes: jax.Array) -> jax.Array:
+    """(..., tokens, n) as (..., tokens, groups, n), with zeros outside each token's group."""
+    ends, token = (
+        sizes.cumsum(axis=-1)[..., None, :],
+        jax.lax.broadcasted_iota(sizes.dtype, (*x.shape[:-1], 1), x.ndim - 2),
+    )
+    return jnp.where(((ends - sizes[..., None, :] <= token) & (token < ends))[..., None], x[..., None, :], 0)
+
+
 @_mappable
 def _apply(x: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Array:
     n = x.ndim - 3
     shared = tuple(range(n))
     dimensions = RaggedDotDimensionNumbers((((n + 2,), (n + 1,)), (shared, shared)), [n + 1], [n])
-    return jax.lax.ragged_dot_general(x, kernels, sizes, dimensions)
+    return jax.lax.platform_dependent(
+        tpu=lambda: jnp.einsum("...rtgi,...gio->...rto", _by_group(x, sizes), kernels),
+        default=lambda: jax.lax.ragged_dot_general(x, kernels, sizes, dimensions),
+    )
 
 
 @_mappable
@@ -39,7 +52,10 @@ def _kernel_gradient(x: jax.Array, cotangent: jax.Array, sizes: jax.Array) -> ja
     n = x.ndim - 3
     shared, tokens = tuple(range(n)), (n, n + 1)
     dimensions = RaggedDotDimensionNumbers(((tokens, tokens), (shared, shared)), [n + 1], [])
-    return jnp.moveaxis(jax.lax.ragged_dot_general(x, cotangent, sizes, dimensions), 0, n)
+    return jax.lax.platform_dependent(
+        tpu=lambda: jnp.einsum("...rtgi,...rto->...gio", _by_group(x, sizes), cotangent),
+        default=lambda: jnp.moveaxis(jax.lax.ragged_dot_general(x, cotangent, sizes, dimensions), 0, n),
+    )
 
 
 @jax.custom_vjp

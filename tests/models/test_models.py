@@ -55,7 +55,9 @@ def test_the_balancing_loss_is_1_when_even_and_peaks_when_one_expert_takes_all()
 
 
 @pytest.mark.core
-def test_grouped_matmul_maps_and_differentiates_in_either_order():
+@pytest.mark.parametrize("branch", ["default", "tpu"])
+def test_grouped_matmul_maps_and_differentiates_in_either_order(monkeypatch, branch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda **branches: branches[branch]())
     random = np.random.default_rng(0)
     x, kernels = tiny.draw(random, (2, 2, 2, 5, 3)), tiny.draw(random, (2, 4, 3, 6))
     sizes = random.multinomial(5, [0.5, 0, 0.25, 0.25], size=(2, 2)).astype(np.int32)
