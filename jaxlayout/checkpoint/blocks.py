@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from jaxlayout.checkpoint import boxes
@@ -18,6 +18,22 @@ class Blocks:
     shape: Shape
     cost: int
     """The most bytes held while one block is read."""
+
+
+def output_chunk(shape: Shape, shard: Shape, stored: Shape, itemsize: int) -> Shape:
+    """The new chunks of an array that now has the chunks `stored`, and will have the shards `shard`."""
+    limit = boxes.CHUNK_BYTES
+
+    def size(block: Iterable[int]) -> int:
+        return math.prod(map(min, block, shape)) * itemsize
+
+    chunk = boxes.chunk_shape(shape, shard, itemsize, limit)
+    if size(chunk) > 2 * limit:  # No divisor fits, so a shard's edge has to cut a chunk.
+        return boxes.chunk_shape(shard, shard, itemsize, limit)
+    # From columns to rows, each new chunk would need every stored one. Cut along the stored grid too.
+    nested = boxes.chunk_shape(shape, tuple(map(math.gcd, shard, stored)), itemsize, limit)
+    crossing = size(map(math.lcm, chunk, stored)) > max(size(stored), 8 * limit)
+    return nested if crossing and limit // 32 <= size(nested) <= 2 * limit else chunk
 
 
 def plan_blocks(

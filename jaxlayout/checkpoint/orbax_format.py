@@ -30,6 +30,7 @@ _SEQUENCE, _DICT = 1, 2
 _EMPTY_KINDS = ("None", "Dict", "List", "Tuple", "NamedTuple")
 _CONTAINERS: dict[type, str] = {dict: "Dict", list: "List", tuple: "Tuple"}
 JAX_ARRAY, SCALAR, NONE = "jax.Array", "scalar", "None"
+_ARRAY_KINDS = (JAX_ARRAY, SCALAR, "np.ndarray")
 
 
 @dataclass(frozen=True)
@@ -163,6 +164,10 @@ def _read_tree(path: epath.Path, item: str, contents: Contents, stores: dict[str
             opening[key] = ts.open(located, read=True, context=context)
     impls, shardings = _key_impls(path, item), _shardings(path, item)
     for key, node in arrays.items():
+        if node.kind not in _ARRAY_KINDS and opening[key].exception():
+            raise UserError(
+                printable(f"{key} in {path} is a {node.kind}, which only its own handler can read.")
+            )
         with storage.reading(path, key):
             store = stores[key] = opening[key].result()
         dtype, shape = store.dtype.numpy_dtype, tuple(store.shape)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxlayout.checkpoint import boxes, orbax_format
+from jaxlayout.checkpoint import orbax_format
+from jaxlayout.checkpoint.blocks import output_chunk
 from jaxlayout.checkpoint.contents import Contents, Node, StoredArray
 from jaxlayout.checkpoint.matching import select
 from jaxlayout.checkpoint.stored import Stored
@@ -47,7 +48,19 @@ def _member_run(stored: Stored, member: int) -> Any:
     for name, stream in run.get("streams", {}).items():
         if name != "data":
             stream["seed"] += member
+    if varied := (stored.run.get("ensemble") or {}).get("optimizer"):
+        run["optimizer"] = _with_own_settings(run["optimizer"], varied, member)
     return run
+
+
+def _with_own_settings(node: Any, varied: Any, member: int) -> Any:
+    """The optimizer's config with this member's number from each list in `varied`."""
+    if isinstance(varied, list):
+        return varied[member]
+    for key, inner in varied.items():
+        at = int(key) if isinstance(node, list) else key
+        node[at] = _with_own_settings(node[at], inner, member)
+    return node
 
 
 def _subset(contents: Contents, kept: Collection[str]) -> Contents:
@@ -74,7 +87,7 @@ def _converted(array: StoredArray, dtype: str | None, member: int | None) -> Sto
     if dtype and "float" in array.data_dtype.name and array.node.kind != orbax_format.SCALAR:
         array = replace(array, dtype=dtype, data_dtype=np.dtype(dtype))
     if member is not None:
-        array = replace(array, shape=array.shape[1:], data_shape=array.data_shape[1:])
+        array = replace(array, shape=array.shape[1:], data_shape=array.data_shape[1:], chunk=array.chunk[1:])
     return array
 
 
@@ -116,8 +129,5 @@ def _excusing(rules: LayoutConfig, dropped: Sequence[Leaf]) -> LayoutConfig:
 
 def _chunked(array: StoredArray, placement: Placement, layout: Layout) -> StoredArray:
     shard = placement.shard_shape + array.data_shape[len(array.shape) :]
-    itemsize = array.data_dtype.itemsize
-    array = replace(array, chunk=boxes.chunk_shape(array.data_shape, shard, itemsize, boxes.CHUNK_BYTES))
-    if array.chunk_bytes > 2 * boxes.CHUNK_BYTES:  # No divisor fits: a shard's edge then cuts one chunk.
-        array = replace(array, chunk=boxes.chunk_shape(shard, shard, itemsize, boxes.CHUNK_BYTES))
-    return replace(array, mesh=dict(layout.mesh), spec=placement.spec)
+    chunk = output_chunk(array.data_shape, shard, array.chunk, array.data_dtype.itemsize)
+    return replace(array, chunk=chunk, mesh=dict(layout.mesh), spec=placement.spec)

@@ -23,6 +23,7 @@ from jaxlayout.errors import UserError
 from tests.checkpoint.states import bits, files, random
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")
+CUSTOM = {"value_type": "Tokenizer", "skip_deserialize": False}
 COLUMNS = ["mesh.axes.data=2", "mesh.axes.tensor=4", "+layout.params.w={match: '**/w', spec: [null, tensor]}"]
 
 
@@ -174,6 +175,7 @@ def test_arrays_that_orbax_wrote_over_each_other_are_damage(tmp_path):
     [
         ({"key_metadata": [{"key": "../w", "key_type": 2}]}, "folder inside a checkpoint"),
         ({"value_metadata": {"value_type": "np.ndarray", "skip_deserialize": True}}, "msgpack"),
+        ({"key_metadata": [{"key": "x", "key_type": 2}], "value_metadata": CUSTOM}, "its own handler"),
     ],
 )
 def test_entries_that_cannot_be_read_are_refused(tmp_path, edit, message):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from orbax.checkpoint import v1
 
 from jaxlayout.checkpoint import boxes
-from jaxlayout.checkpoint.blocks import parse_bytes, plan_blocks
+from jaxlayout.checkpoint.blocks import output_chunk, parse_bytes, plan_blocks
 from jaxlayout.checkpoint.reshard import reshard
 from jaxlayout.checkpoint.restore import plan_weights, restore
 from jaxlayout.checkpoint.stored import open_checkpoint
@@ -73,10 +73,13 @@ def test_a_member_becomes_an_ordinary_checkpoint(tmp_path):
         return {"params": {"w": random(8, 4, seed=i)}, "optimizer": jnp.int32(i), "prng": jax.random.key(i)}
 
     members = jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(member, range(4)))
-    source = save(tmp_path / "all", members, run=RUN | {"ensemble": {"size": 4}}, ensemble=(4, "data"))
+    varied = {"chain": {"1": {"rate": [1, 2, 3, 4]}}}
+    run = RUN | {"optimizer": {"chain": [{}, {"rate": 0}]}, "ensemble": {"size": 4, "optimizer": varied}}
+    source = save(tmp_path / "all", members, run=run, ensemble=(4, "data"))
     reshard(source, tmp_path / "one", [*ONE, "mesh.axes.fsdp=2"], member=3)
     stored = open_checkpoint(tmp_path / "one")
     assert bits(restore(stored, targets(member(3)))) == bits(member(3))
+    assert stored.run.pop("optimizer") == {"chain": [{}, {"rate": 4}]}
     assert stored.run == {"ensemble": None, "streams": {"params": {"seed": 6}, "data": {"seed": 3}}}
     assert (stored.layout.ensemble, stored.layout.arrays["params/w"].shard_shape) == (None, (4, 4))
     reshard(source, tmp_path / "wide", ["mesh.axes.data=4"])
@@ -137,6 +140,16 @@ def test_a_full_disk_leaves_nothing(saved, tmp_path, monkeypatch):
     with pytest.raises(UserError, match="100 B free"):
         reshard(saved, tmp_path / "new", ONE)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("old", "new"), itertools.permutations([(8, 1), (1, 8), (2, 4), (4, 1)], 2))
+def test_a_chunk_the_size_of_a_shard_is_decoded_once(old, new):
+    shape = (16384, 16384)
+    stored, shard = (tuple(16384 // n for n in mesh) for mesh in (old, new))
+    chunk = output_chunk(shape, shard, stored, 4)
+    assert (4 * math.prod(chunk), np.mod(shard, chunk).any()) == (8 << 20, False)
+    blocks = plan_blocks(shape, chunk, [stored], 4 * math.prod(stored), 4, 512 << 20)
+    assert not np.mod(blocks.shape, stored).any()
 
 
 def test_sizes():
