@@ -46,7 +46,7 @@ def to_yaml(config: Config) -> str:
 def compose(overrides: Sequence[str], stored: dict[str, Any] | None = None) -> DictConfig:
     """The composed config, not yet validated."""
     names, rest = split_recipe(overrides)
-    if len(names) > 1:
+    if len(set(names)) > 1:
         raise UserError(f"+recipe= is given {len(names)} times. Give one; it may list others in `defaults`.")
     prepared, recipe = stage(names[0] if names else None, rest, stored)
     # The caller may be a Hydra application itself.
