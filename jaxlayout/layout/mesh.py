@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 def axis_sizes(config: MeshConfig, devices: int) -> dict[str, int]:
     """The size of each axis on this many devices."""
     fixed = _fixed_devices(config)
-    sizes = {axis: devices // fixed if size == -1 else size for axis, size in config.axes.items()}
+    sizes = {
+        axis: devices // fixed * config.dcn.get(axis, 1) if size == -1 else size
+        for axis, size in config.axes.items()
+    }
     if math.prod(sizes.values()) != devices:
         shown = ", ".join(f"{axis}={size}" for axis, size in config.axes.items() if size != 1)
         flexible = -1 in config.axes.values()
