@@ -46,7 +46,7 @@ class Comparison:
 def check(config: Config) -> Comparison:
     if config.distributed.given:
         raise UserError(
-            "check compares with a single device, so it runs in one process. Leave out the `distributed` keys, "
+            "check compares with a single device, so it runs in one process. Leave out `distributed`, "
             "and try a mesh that spans hosts on virtual devices with mesh.simulate=N."
         )
     if config.train.compute_dtype not in (None, "float32"):

@@ -63,7 +63,7 @@ class Claim:
         try:
             Peers().together(look)
         finally:
-            on_first(probe.unlink)
+            on_first(lambda: probe.unlink(missing_ok=True))
 
     def use(self) -> None:
         """The run goes ahead, so the lock file that a killed one left is this one's to remove."""

@@ -135,8 +135,8 @@ def _initialize(config: DistributedConfig) -> None:
     except TimeoutError:
         raise UserError(
             f"Not every process reached the coordinator, {_coordinator(config)}, in "
-            f"{config.startup_timeout} s. Check that all have started, each with its own process_id, and that "
-            "the port is open. distributed.startup_timeout sets the wait."
+            f"{config.startup_timeout} s. Check that all have started, each with its own process_id, and "
+            "that the port is open. distributed.startup_timeout sets the wait."
         ) from None
     except ValueError as error:
         raise UserError(

@@ -87,9 +87,8 @@ def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seco
         on_first(lambda: _clear_up(run, start))
         _say(f"{run.path} is at step {step} already. Raise train.steps to go on.")
         return step
-    _say(
-        f"{_summary(program.arrangement)}\n{'Resuming' if start.resumed else 'Starting'} {run.path} at step {step}."
-    )
+    _say(_summary(program.arrangement))
+    _say(f"{'Resuming' if start.resumed else 'Starting'} {run.path} at step {step}.")
     update = program.compile(traced) if step < steps else None
     layout = as_placed(program.arrangement.layout, start.state)
     work = work_per_step(config, program.blueprint.fields, peak_seconds(program, traced))
@@ -141,8 +140,8 @@ def _explaining_memory() -> Iterator[None]:
             raise
         raise UserError(
             f"A device ran out of memory: {text.splitlines()[0]}\n"
-            "`jaxlayout plan` with the same arguments and --compile shows what a device holds, and with --search "
-            "looks for a layout that fits. train.accumulate and layout.remat shrink a step."
+            "`jaxlayout plan` with the same arguments and --compile shows what a device holds, and with "
+            "--search looks for a layout that fits. train.accumulate and layout.remat shrink a step."
         ) from error
 
 

@@ -13,7 +13,7 @@ _masks = threading.local()
 
 @contextlib.contextmanager
 def on_signals(handle: Callable[[int], None]) -> Iterator[None]:
-    """Calls `handle(number)` from a thread of its own. Does nothing off the main thread, which owns signals."""
+    """Calls `handle(number)` from a thread of its own. Only the main thread can arrange that."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -1,7 +1,7 @@
 """A training process's end: on a signal, on a peer's signal, or on a failure anywhere.
 
-Only the command line uses this, since it may end the process. Processes tell each other through the key-value
-store of `jax.distributed`, from threads: the main one may be waiting in a collective for a peer that has failed.
+Only the command line uses this, since it may end the process. Processes tell each other through the
+key-value store of `jax.distributed`, from threads: the main one may be in a collective with a failed peer.
 """
 
 import contextlib

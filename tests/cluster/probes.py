@@ -1,0 +1,106 @@
+"""Data and trackers that observe a run, or disturb it at a chosen step."""
+
+import multiprocessing
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from tests.samples import regression
+
+hooks = {}
+"""For runs in this process: a step, or "eval", to what happens there."""
+calls = []
+
+
+class Items:
+    def __init__(self, items, on_read):
+        self._items, self._on_read = items, on_read
+
+    def __len__(self):
+        return len(self._items)
+
+    def __getitem__(self, index):
+        return self._on_read(index) or self._items[index]
+
+
+def recorded(split, notes, **sizes):
+    """Writes down which examples this process reads."""
+
+    def note(index):
+        with open(f"{notes}.{split}.{jax.process_index()}", "a") as file:
+            file.write(f"{index}\n")
+
+    return Items(regression.data(split, **sizes), note)
+
+
+def spoilt_on_process_1(split, **sizes):
+    def spoil(index):
+        reads.append(index)
+        return {"x": np.zeros(3)} if jax.process_index() == 1 and len(reads) > 50 else None
+
+    reads = []
+    return Items(regression.data(split, **sizes), spoil) if split == "train" else None
+
+
+def longer_on_process_1(split, examples, **sizes):
+    return regression.data(split, examples=examples + jax.process_index(), **sizes)
+
+
+def hooked(split, **sizes):
+    def on_read(index):
+        if split == "eval" and index == 17:
+            hooks.pop("eval", lambda: None)()
+
+    return Items(regression.data(split, **sizes), on_read)
+
+
+def after_a_pool(split, **sizes):
+    """Leaving the `with` block sends SIGTERM to the forked worker."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply_async(time.sleep, (1000,))
+        time.sleep(0.1)
+    return regression.data(split, **sizes)
+
+
+def never_ready(split, **sizes):
+    print("reading the data", flush=True)
+    time.sleep(1000)
+
+
+class Tracker:
+    def __init__(self, run_dir, step, config, name="tracker"):
+        calls.append(("made", name, run_dir, step, config["train"]["steps"]))
+
+    def log(self, values, step):
+        calls.append(("log", step, values))
+        hooks.pop(step, lambda: None)()
+
+    def close(self):
+        calls.append(("close",))
+
+
+class Pause:
+    """Holds the run at a step until the file `run_dir.go` appears."""
+
+    def __init__(self, run_dir, at):
+        self._go, self._at = Path(f"{run_dir}.go"), at
+
+    def log(self, values, step):
+        if step == self._at:
+            print("paused", flush=True)
+            while not self._go.exists():
+                time.sleep(0.02)
+
+
+def pause(at):
+    return f"+watch.trackers.pause={{_target_: {__name__}.Pause, at: {at}}}"
+
+
+def data(name):
+    return f"data._target_={__name__}.{name}"
+
+
+def read(notes, split, process):
+    return [int(line) for line in Path(f"{notes}.{split}.{process}").read_text().split()]

@@ -1,0 +1,77 @@
+"""What JAX is asked for. Nothing here opens a connection."""
+
+import socket
+
+import jax
+import pytest
+
+from jaxlayout.config.compose import load_config
+from jaxlayout.errors import UserError
+from jaxlayout.training import processes
+from jaxlayout.training.check import check
+from tests import runs
+from tests.cluster.launch import free_port, keys
+
+pytestmark = pytest.mark.core
+
+
+@pytest.fixture(autouse=True)
+def asked(monkeypatch):
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *given, **named: calls.append((given, named)))
+    return calls
+
+
+def join(*overrides):
+    processes.join(load_config(None, overrides))
+
+
+def test_no_keys_join_nothing(asked):
+    join("distributed.timeout=5")
+    assert asked == []
+
+
+def test_explicit_keys_switch_detection_off_and_stay_on_loopback(asked):
+    port = free_port()
+    join(*keys(port, 2, 0))
+    ((given, named),) = asked
+    assert given == (f"127.0.0.1:{port}", 2, 0)
+    assert named["cluster_detection_method"] == "deactivate"
+    assert named["coordinator_bind_address"] == f"127.0.0.1:{port}"
+    assert named["heartbeat_timeout_seconds"] == 30
+
+
+@pytest.mark.parametrize("kind", ["slurm", "ompi", "mpi4py", "k8s", "gcetpu", "gketpu"])
+def test_a_cluster_is_asked_for_by_a_name_that_jax_knows(asked, kind):
+    from jax._src.clusters import ClusterEnv
+
+    join(f"distributed.cluster={kind}")
+    known = {cluster.name for cluster in ClusterEnv._cluster_types}
+    assert asked[0][1]["cluster_detection_method"] == (kind if kind in known else None)
+    assert kind in known or kind == "k8s"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["distributed.processes=2"], "lacks coordinator and process_id"),
+        (keys(1234, 2, 2), "numbered from 0 to 1"),
+        (keys(99999, 2, 1), "a free port"),
+        ([*keys(1, 2, 1), "distributed.coordinator=localhost"], "a free port"),
+        (["distributed.cluster=slrum"], "Did you mean 'slurm'"),
+    ],
+)
+def test_mistakes(asked, overrides, message):
+    with pytest.raises(UserError, match=message):
+        join(*overrides)
+    assert asked == []
+
+
+def test_a_port_that_is_taken():
+    with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(UserError, match="another port"):
+        join(*keys(server.getsockname()[1], 2, 0))
+
+
+def test_check_refuses_several_processes():
+    with pytest.raises(UserError, match="runs in one process"):
+        check(load_config(runs.REGRESSION, keys(1234, 2, 0)))

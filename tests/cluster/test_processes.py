@@ -1,0 +1,188 @@
+import json
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxlayout.checkpoint import folder
+from jaxlayout.checkpoint.verification import verify
+from tests import runs
+from tests.cluster import probes
+from tests.cluster.conftest import RUN
+from tests.cluster.launch import RECIPE, TRAIN, Job, free_port, keys
+
+TENSOR = '+layout.params.up={match: "**/up/kernel", spec: [fsdp, tensor]}'
+FINETUNE = (
+    "+recipe=finetune",
+    "model.name=llama",
+    "data=synthetic",
+    "data.length=8",
+    "data.vocab_size=32",
+    "optimizer=sgd",
+    "train.steps=0",
+    "train.eval_batches=1",
+)
+
+
+def write_llama(path):
+    safetensors = pytest.importorskip("safetensors.numpy")
+    shapes = {"model.embed_tokens": (32, 16), "lm_head": (32, 16), "model.norm": (16,)}
+    layer = {f"self_attn.{name}_proj": (16, 16) for name in "qkvo"}
+    layer |= {f"mlp.{name}_proj": (16, 16) for name in ("gate", "up", "down")}
+    layer |= {"input_layernorm": (16,), "post_attention_layernorm": (16,)}
+    shapes |= {f"model.layers.0.{name}": shape for name, shape in layer.items()}
+    rng = np.random.default_rng(0)
+    path.mkdir()
+    tensors = {f"{name}.weight": rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    safetensors.save_file(tensors, path / "model.safetensors")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    (path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 32} | sizes))
+
+
+def recording(name):
+    return [RECIPE, *RUN, probes.data("recorded"), f"+data.notes={name}"]
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """Two processes of two devices each."""
+    root = tmp_path_factory.mktemp("pair")
+    write_llama(root / "llama")
+    commands = [
+        [*recording("split"), "mesh.axes.fsdp=2", "+mesh.dcn.data=2"],
+        # dcn puts the innermost axis across the processes, where it would otherwise stay within each.
+        [*recording("shared"), "mesh.axes.tensor=2", "+mesh.dcn.tensor=2", TENSOR, "run_dir=tensor"],
+        [*FINETUNE, "run_dir=hub"],
+        [RECIPE, probes.data("spoilt_on_process_1"), "model.layers=1", "train.steps=99", "run_dir=spoilt"],
+    ]
+    with Job.of(2, "-m", "tests.cluster.several", json.dumps(commands), cwd=root) as job:
+        job.expect(2, 2)
+        assert (root / "spoilt").exists(), str(job)
+        seen = [json.loads((root / f"seen.{number}").read_text()) for number in range(2)]
+        assert seen[0] == seen[1]
+        yield root, job, seen[0]
+
+
+def test_the_run_is_one_device_s(pair, assert_undisturbed):
+    (default,) = (pair[0] / "outputs").iterdir()
+    for run in (default, pair[0] / "tensor"):
+        assert_undisturbed(run)
+        verdict = verify(run)
+        assert verdict.bytes_read and not verdict.damage and not verdict.unproven
+        assert {path.name for path in run.iterdir()} == {
+            "checkpoints",
+            "config.yaml",
+            "layout.json",
+            "metrics.jsonl",
+        }
+
+
+def test_each_process_reads_what_its_devices_hold(pair):
+    def read(name, process):
+        # First come item 0, for its shapes, and the batch that initialises.
+        rows = 8 if name == "split" else 16
+        return probes.read(pair[0] / name, "train", process)[1 + rows :]
+
+    assert read("shared", 0) == read("shared", 1)
+    batches = np.reshape(read("shared", 0), (12, 2, 8))
+    for process in range(2):
+        assert read("split", process) == batches[:, process].ravel().tolist()
+    evaluated = [probes.read(pair[0] / "split", "eval", process)[1:] for process in range(2)]
+    assert sorted(evaluated[0] + evaluated[1]) == sorted(2 * list(range(38)))
+
+
+def test_only_process_0_reports(pair):
+    assert "step 12/12" in pair[1].output(0)
+    assert "step " not in pair[1].output(1)
+
+
+def test_hub_weights_load_across_processes(pair, monkeypatch):
+    from jaxlayout.checkpoint.comparison import diff
+
+    monkeypatch.chdir(pair[0])
+    (wanted,) = runs.run("alone", *FINETUNE[1:], "mesh.simulate=1", recipe="finetune")
+    assert runs.metrics("hub") == [pytest.approx(wanted, rel=1e-5)]
+    assert diff("hub", "alone") == []
+
+
+def test_an_own_loop_joins_too(pair):
+    assert pair[2]["own_loop"] == [4, 7, 64 * 64]
+
+
+def test_processes_that_differ_are_refused(pair):
+    root, _, seen = pair
+    assert "prng.seed is 0 on process 0, and 1 on process 1" in seen["differing"]
+    assert "optimizer.learning_rate is 0.1 on process 0, and 0.2 on process 1" in seen["differing"]
+    assert "mesh.axes.a comes before mesh.axes.b" in seen["reordered"]
+    assert "training examples is 64 on process 0, and 65 on process 1" in seen["other_data"]
+    assert not (root / "refused").exists()
+
+
+def test_one_process_s_mistake_ends_all_with_its_message(pair):
+    root, job, _ = pair
+    assert "error: Process 1 stopped the run. Data item" in job.output(0)
+    assert "error: Data item" in job.output(1)
+    assert "Traceback" not in job.output(0) + job.output(1)
+    assert not (root / "spoilt" / ".lock").exists()
+
+
+def test_sigterm_to_one_of_four_under_slurm(tmp_path, assert_undisturbed):
+    run, port = tmp_path / "run", free_port()
+    runs.run(run, *RUN, "train.steps=2", "train.eval_batches=0", *runs.mesh(fsdp=2))
+    slurm = {
+        "SLURM_JOB_ID": "1",
+        "SLURM_STEP_NODELIST": "127.0.0.1",
+        "SLURM_NTASKS": "4",
+        "JAX_COORDINATOR_PORT": str(port),
+        "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}",
+    }
+    command = (*TRAIN, *RUN, "mesh=fsdp", probes.pause(at=6), f"run_dir={run}")
+    with Job() as job:
+        for number in map(str, range(4)):
+            job.start(
+                *command, "distributed.cluster=slurm", SLURM_PROCID=number, SLURM_LOCALID=number, **slurm
+            )
+        job.until(lambda: "paused" in job.output())
+        # A second launch must be turned away before it reaches the live run's coordinator.
+        with Job().start(*command, *keys(port, 4, 1)) as second:
+            second.expect(2)
+            assert f"Another run is using {run}" in second.output()
+        job.processes[2].send_signal(signal.SIGTERM)
+        job.until(lambda: "SIGTERM: saving" in job.output())
+        Path(f"{run}.go").touch()
+        job.expect(143, 143, 143, 143)
+    assert folder.steps(run)[-1] in (7, 8, 9)
+    assert json.loads((run / "layout.json").read_text())["mesh"]["fsdp"] == 4
+    runs.run(run, *RUN)
+    assert_undisturbed(run)
+
+
+@pytest.mark.core
+def test_a_dead_peer_ends_a_process_that_waits_for_nothing(tmp_path):
+    """Process 0 is held outside any collective, so only the heartbeat can tell it."""
+    overrides = ("model.layers=1", "distributed.timeout=6", probes.pause(at=1), f"run_dir={tmp_path}/run")
+    with Job.of(2, *TRAIN, *overrides) as job:
+        job.until(lambda: "paused" in job.output())
+        job.processes[1].kill()
+        assert job.processes[0].wait(timeout=60) != 0  # JAX's own default would take 100 s.
+
+
+@pytest.mark.core
+def test_a_peer_that_never_arrives(tmp_path):
+    with Job(tmp_path) as job:
+        ports = [free_port(), free_port()]
+        for number, port in enumerate(ports):
+            job.start(*TRAIN, *keys(port, 2, number), "distributed.startup_timeout=1")
+        job.expect(2, 2)
+        for number, port in enumerate(ports):
+            assert f"error: Not every process reached the coordinator, 127.0.0.1:{port}" in job.output(number)
+    assert not list(tmp_path.iterdir())
+
+
+def test_sigterm_to_one_process_during_start_up(tmp_path):
+    with Job.of(2, *TRAIN, probes.data("never_ready"), cwd=tmp_path) as job:
+        job.until(lambda: "reading the data" in job.output(1))
+        job.processes[1].terminate()
+        job.expect(143, 143)
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,79 @@
+import gzip
+import json
+import shutil
+
+import pytest
+
+from jaxlayout.cli.main import main
+from jaxlayout.config.compose import load_config
+from jaxlayout.errors import UserError
+from jaxlayout.layout.record import Leaf
+from jaxlayout.training.watching import work_per_step
+from tests import runs
+from tests.cluster import probes
+from tests.cluster.launch import RECIPE
+
+TRACKED = "+watch.trackers.probe={_target_: tests.cluster.probes.Tracker, name: mine}"
+
+
+def test_tensorboard_reads_each_step_once_after_a_resume(tmp_path):
+    pytest.importorskip("tensorboardX")
+    reader = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
+    overrides = ("model.layers=1", "watch.tensorboard=true", "checkpoint.every=2", "train.ensemble.size=2")
+    runs.run(tmp_path, *overrides)
+    shutil.rmtree(tmp_path / "checkpoints" / "4")
+    lines = runs.run(tmp_path, *overrides, "train.steps=5")
+    events = reader.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+
+    def series(tag):
+        return [(event.step, event.tensor_proto.float_val[0]) for event in events.Tensors(tag)]
+
+    assert series("loss") == [(line["step"], pytest.approx(line["loss"])) for line in lines]
+    assert series("member_loss/1") == [
+        (line["step"], pytest.approx(line["member_loss"][1])) for line in lines
+    ]
+    assert [step for step, _ in series("examples_per_second")] == [1, 2, 3, 4, 5]
+
+
+def test_a_tracker_utilisation_and_a_profile(tmp_path, capsys):
+    profile = ("watch.profile.first=2", "watch.profile.last=4", "train.steps=6", "train.log_every=3")
+    overrides = ("model.layers=1", *runs.mesh(data=2), "watch.peak_flops=1e9", f"run_dir={tmp_path}")
+    assert main(["train", RECIPE, TRACKED, *profile, *overrides]) == 0
+    made, *logged, closed = probes.calls
+    assert made == ("made", "mine", str(tmp_path), 0, 6) and closed == ("close",)
+    lines = runs.metrics(tmp_path)
+    assert [line["step"] for line in lines] == [step for _, step, _ in logged] == [1, 3, 6]
+    # Two products forward, and three backward: the batch itself needs no gradient.
+    flops = 5 * 2 * (16 * 4) * 32 * 128
+    for line, (_, _, values) in zip(lines, logged, strict=True):
+        seconds = line["seconds_per_step"]
+        assert values["loss"] == line["loss"]
+        assert values["examples_per_second"] == pytest.approx(16 / seconds)
+        assert values["mfu"] == pytest.approx(flops / seconds / 2e9)
+    assert "% MFU" in capsys.readouterr().out
+    (trace,) = tmp_path.glob("profile/plugins/profile/*/*.trace.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    runs_of_step = {e["args"]["run_id"] for e in events if e.get("args", {}).get("hlo_module") == "jit__step"}
+    assert len(runs_of_step) == 3
+
+
+def test_tokens_are_counted_where_the_inputs_are_ids():
+    config = load_config(None, ["train.batch_size=8"])
+    ids, pixels = ({"inputs": Leaf("inputs", (128,), dtype)} for dtype in ("int32", "float32"))
+    assert work_per_step(config, ids, None) == {"examples_per_second": 8, "tokens_per_second": 1024}
+    assert work_per_step(config, pixels, None) == {"examples_per_second": 8}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("+watch.trackers.a._target_=tests.cluster.probes.Trakcer", "Did you mean 'Tracker'"),
+        ("+watch.trackers.a._target_=builtins.dict", "has no `log`"),
+        ("watch.profile.first=5", "past train.steps=4"),
+        ("watch.profile.last=2", "first must be from 1 to 2"),
+    ],
+)
+def test_mistakes(tmp_path, override, message):
+    with pytest.raises(UserError, match=message):
+        runs.run(tmp_path / "run", "model.layers=1", override)
+    assert not (tmp_path / "run").exists()
