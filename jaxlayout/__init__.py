@@ -6,12 +6,25 @@ from typing import TYPE_CHECKING, Any
 from jaxlayout.errors import UserError
 
 if TYPE_CHECKING:
+    from jaxlayout.checkpoint.comparison import diff
+    from jaxlayout.checkpoint.inspection import inspect
+    from jaxlayout.checkpoint.reshard import reshard
+    from jaxlayout.checkpoint.slicing import read_slice
+    from jaxlayout.checkpoint.verification import verify
     from jaxlayout.own_loop import Setup
     from jaxlayout.training.optimizer import mask
 
-__all__ = ["Setup", "UserError", "mask"]
+__all__ = ["Setup", "UserError", "diff", "inspect", "mask", "read_slice", "reshard", "verify"]
 
-_HOMES = {"Setup": "own_loop", "mask": "training.optimizer"}
+_HOMES = {
+    "Setup": "own_loop",
+    "diff": "checkpoint.comparison",
+    "inspect": "checkpoint.inspection",
+    "mask": "training.optimizer",
+    "read_slice": "checkpoint.slicing",
+    "reshard": "checkpoint.reshard",
+    "verify": "checkpoint.verification",
+}
 
 
 def __getattr__(name: str) -> Any:

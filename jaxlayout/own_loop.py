@@ -27,7 +27,7 @@ from jaxlayout.training.rewrite import Weight, rewritten
 
 
 class Setup:
-    """Reads a recipe's `mesh`, `layout`, `prng`, `run_dir` and `checkpoint.keep`. Make it before any array."""
+    """Reads a recipe's mesh, layout, prng, run_dir and checkpoint.keep. Make it before any array."""
 
     shardings: dict[str, Any]
     """After `init`: a sharding for each array of the state, in the state's structure."""
@@ -37,8 +37,8 @@ class Setup:
         self._config = config = load_config(recipe, overrides)
         if config.layout.activations or config.layout.remat or config.train.ensemble.size:
             raise UserError(
-                "layout.activations, layout.remat and train.ensemble need `jaxlayout train`, which calls the "
-                "model itself. In your own loop, use jax.lax.with_sharding_constraint, jax.checkpoint or jax.vmap."
+                "layout.activations, layout.remat and train.ensemble need `jaxlayout train`. "
+                "In your own loop, use jax.lax.with_sharding_constraint, jax.checkpoint or jax.vmap."
             )
         processes.join(config)
         processes.require_same_config(config)

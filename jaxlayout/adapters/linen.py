@@ -102,7 +102,7 @@ class LinenAdapter:
 def take_apart(module: nn.Module, loss: LossCall, keys: Keys) -> tuple[LinenAdapter, Arrays]:
     names = _Names()
     with nn.intercept_methods(names.watch):
-        collections = nn.init(loss, module)(dict(keys))
+        collections = _initialised(module, loss, keys)
     leaves, arrays, native = [], {}, {}
     for place, stored in _stored(collections):
         boxed = isinstance(stored, nn.meta.AxisMetadata)
@@ -118,6 +118,18 @@ def take_apart(module: nn.Module, loss: LossCall, keys: Keys) -> tuple[LinenAdap
         leaves.append(Leaf.of(path, array, aliases=tuple(aliases), annotation=axes))
         arrays[path], native[path] = array, place
     return LinenAdapter(leaves, "batch_stats" in collections, module, names, native), arrays
+
+
+def _initialised(module: nn.Module, loss: LossCall, keys: Keys) -> Any:
+    """With a mesh in context, Linen takes the names in its boxes for mesh axes, so this starts without one."""
+    try:
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            return nn.init(loss, module)(dict(keys))
+    except RuntimeError as error:
+        if "non-empty mesh" not in str(error):
+            raise
+    # The model constrains arrays by axis name itself, so its names are the mesh's.
+    return nn.init(loss, module)(dict(keys))
 
 
 def _stored(collections: Any) -> Iterator[tuple[_Path, Any]]:

@@ -99,7 +99,7 @@ class Model:
 
 
 def _called(bound: functools.partial, node: Mapping[str, Any], offered: Mapping[str, Any], where: str) -> Any:
-    """Call a model's constructor with the keys that it takes, and likewise those of the modules nested in it."""
+    """Call a model's constructor with the keys that it takes, and likewise the modules nested in it."""
     keywords = {
         name: value
         for name, value in offered.items()

@@ -37,8 +37,10 @@ def main(argv: list[str]) -> int:
     config = load_config(overrides=options.overrides)
     try:
         with supervised(config) as stop:
+            from jaxlayout.training.compilation_cache import keep_compiled_programs
             from jaxlayout.training.run import train
 
+            keep_compiled_programs()
             train(config, stop, _peak_seconds)
     except Stopped as stopped:
         return stopped.status

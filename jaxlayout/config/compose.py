@@ -81,6 +81,10 @@ def stage(
     lines = []
     for override in _parsed(overrides):
         group, line = override.key_or_group, str(override.input_line)
+        if group in GROUPS[3:] and override.is_delete():
+            recipe.pop(group, None)
+            choices.pop(group, None)
+            continue
         if group in GROUPS and not override.is_delete() and not _is_mapping(override):
             values = override.sweep_string_iterator() if override.is_sweep_override() else [override.value()]
             for option in values:

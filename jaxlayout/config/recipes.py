@@ -48,7 +48,7 @@ def read_recipe(name: str, within: tuple[Path, ...] = ()) -> tuple[dict[str, Any
             parent, parent_choices = read_recipe(str(entry), (*within, file))
             layers.append(parent)
             choices = parent_choices | choices
-    choices |= {group: own.pop(group) for group in GROUPS if own.get(group) in options(group)}
+    choices |= {group: own.pop(group) for group in GROUPS if isinstance(own.get(group), str)}
     if layers:
         own = cast(dict, OmegaConf.to_container(OmegaConf.merge(*layers, own)))
     return own, choices

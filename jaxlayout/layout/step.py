@@ -30,6 +30,10 @@ class StepLayout:
         )
 
     @property
+    def unit_axes(self) -> list[str]:
+        return [axis for axis, size in self.mesh.items() if size == 1]
+
+    @property
     def micro_batch(self) -> int:
         return self.train.batch_size // self.train.accumulate
 
@@ -81,7 +85,8 @@ class StepLayout:
         for name, rule in self.rules.remat.items():
             if rule.policy not in (None, *policies):
                 mistakes.add(
-                    f"layout.remat.{name}.policy cannot be '{rule.policy}'. {suggestion(rule.policy, policies)}"
+                    f"layout.remat.{name}.policy cannot be '{rule.policy}'. "
+                    + suggestion(str(rule.policy), policies)
                 )
         for paths, output in modules.items():
             if output:

@@ -1,4 +1,4 @@
-"""A run's saves. Old checkpoints go as soon as a newer one is whole, and no sooner."""
+"""A run's saves. Old checkpoints go once a newer one is whole and has given a finite loss."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -17,6 +17,7 @@ class Checkpoints:
         self._layout, self._blueprint, self._run_dir = arrangement.layout, arrangement.blueprint, run_dir
         self._saver, self._pool = Saver(), ThreadPoolExecutor(1, thread_name_prefix="jaxlayout-prune")
         self._settling: Future[None] | None = None
+        self._on_trial = True
 
     def save(self, state: Arrays, step: int) -> None:
         """Returns once the state may be donated."""
@@ -28,7 +29,12 @@ class Checkpoints:
             step=step,
             run=identity.describe(self._blueprint),
         )
-        self._settling = self._pool.submit(self._settle)
+        self._settling, self._on_trial = self._pool.submit(self._saver.wait), True
+
+    def vouch(self) -> None:
+        """The latest checkpoint is good: a later step's loss was finite, or the run ends with it."""
+        if self._on_trial:
+            self._settling, self._on_trial = self._pool.submit(self._prune, self._settling), False
 
     def poll(self) -> None:
         """Raises what stopped the last save, if it has failed by now."""
@@ -48,7 +54,8 @@ class Checkpoints:
         with self._pool:
             self.wait()
 
-    def _settle(self) -> None:
-        self._saver.wait()
+    def _prune(self, saving: Future[None] | None) -> None:
+        if saving:
+            saving.result()
         if jax.process_index() == 0:
             folder.prune(self._run_dir, self._blueprint.config.checkpoint.keep)

@@ -78,6 +78,7 @@ class Loop:
         self, step: int, metrics: Arrays, to_evaluate: tuple[Arrays, jax.Array] | None = None
     ) -> None:
         self._check_finite(step, np.isfinite(np.asarray(metrics["loss"])), "The loss is not finite at")
+        self.checkpoints.vouch()
         self.checkpoints.poll()
         self.watchers.advance(step)
         if not (to_evaluate or due(step, self._config.train.log_every) or self.watchers.await_first_line):

@@ -98,7 +98,7 @@ class Objective:
     def _clipped_gradient(
         self, arrays: Arrays, batch: Arrays, keys: Keys, first: Any
     ) -> tuple[Arrays, Outcome]:
-        # Every example's gradient is as large as the gathered weights, so gathering by layer would save nothing.
+        # Each example's gradient is as large as the gathered weights, so gathering by layer saves nothing.
         gathered = {path: gather(weight, self.mesh) for path, weight in self._weights(arrays).items()}
         blueprint, limit = self.arrangement.blueprint, self.arrangement.step.train.per_example.clip_norm
 
@@ -140,10 +140,9 @@ class Objective:
     def _weights(self, arrays: Arrays) -> dict[str, Any]:
         if self.mesh.size == 1:
             return arrays
-        trivial = [axis for axis, size in self.mesh.shape.items() if size == 1]
         weights: dict[str, Any] = {}
         for path, array in arrays.items():
-            stored = without(self.arrangement.member_spec(path), trivial)
+            stored = without(self.arrangement.member_spec(path), self.arrangement.step.unit_axes)
             used = self.arrangement.step.in_use(stored, self.arrangement.inputs)
             weights[path] = (
                 Weight(array, stored, used) if path.startswith("params/") or any(stored) else array

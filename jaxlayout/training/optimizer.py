@@ -41,7 +41,8 @@ def check_patterns(patterns: Sequence[str], paths: Sequence[str], owner: str) ->
     for pattern in patterns:
         if not any(matches([pattern], path) for path in paths):
             raise UserError(
-                f"{owner} has the pattern '{pattern}', which matches no parameter. {nearest_paths([pattern], paths)}"
+                f"{owner} has the pattern '{pattern}', which matches no parameter. "
+                + nearest_paths([pattern], paths)
             )
 
 
@@ -102,7 +103,8 @@ def _varied(node: Any, settings: Any, size: int, key: str, member: int) -> Any:
     for name, inner in settings.items():
         if str(name) not in names:
             raise UserError(
-                f"{where}.{name} is not in the optimizer node; set it there too. {suggestion(str(name), names)}"
+                f"{where}.{name} is not in the optimizer node; set it there too. "
+                + suggestion(str(name), names)
             )
         items[names[str(name)]] = _varied(items[names[str(name)]], inner, size, f"{key}.{name}", member)
     return list(items.values()) if isinstance(node, list) else items

@@ -1,6 +1,6 @@
 """Rewrites a traced loss, so that an unmodified model gathers each weight where it uses it.
 
-The compiler, left alone with split weights, may move activations instead of weights, and can even return wrong
+The compiler, left alone with split weights, may move activations instead of weights, and even return wrong
 gradients. So every use of a weight is constrained to its spec without the batch axes. Doing that on the jaxpr
 reaches every library's models alike, inside scans too. Rematerialisation is applied here for the same reason:
 a jaxpr is pure, so no library's state has to be carried through `jax.checkpoint`.
@@ -43,7 +43,7 @@ class Weight:
     stored: Spec
     used: Spec
     views: tuple[Callable[[Any], Any], ...] = ()
-    """Reshapes and the like that wait for the gather, so that the backward pass need not keep their results."""
+    """Reshapes and the like, held until the gather so that the backward pass need not keep their results."""
 
     def dims(self, value: Any, order: Sequence[int | None]) -> "Weight":
         """The same weight as `value`, whose dimensions are these of ours."""

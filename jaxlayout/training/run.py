@@ -85,6 +85,7 @@ def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seco
     if start.resumed and step >= steps and not start.damaged and not owed:
         claim.use()
         on_first(lambda: _clear_up(run, start))
+        on_first(lambda: folder.prune(run.path, run.keeps()))
         _say(f"{run.path} is at step {step} already. Raise train.steps to go on.")
         return step
     _say(_summary(program.arrangement))
@@ -116,6 +117,7 @@ def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seco
             step = loop.train(update, start.state, step, profile)
         elif not start.resumed:
             loop.evaluate_and_save(start.state, step)
+        checkpoints.vouch()
     _say(f"Saved step {step} in {run.path}.")
     return step
 
@@ -126,8 +128,6 @@ def _clear_up(run: RunFolder, start: Start) -> None:
         folder.set_aside(path)
     if run.has_begun or start.resumed:
         folder.clear_unfinished(run.path)
-    if start.resumed and not start.damaged:
-        folder.prune(run.path, run.keeps())
 
 
 @contextlib.contextmanager
