@@ -4,29 +4,50 @@ import argparse
 import contextlib
 import json
 import sys
+from pathlib import Path
 
 from jaxlayout.config.compose import load_config
+from jaxlayout.errors import UserError, log
+from jaxlayout.plan.hardware import load_hardware
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="jaxlayout plan", description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="+recipe=NAME OVERRIDES")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--hardware",
+        metavar="NAME",
+        help="estimate memory and time on v5p-256, h100-8 or the like, or a YAML file",
+    )
+    parser.add_argument("--compile", action="store_true", help="report the compiler's memory and collectives")
+    parser.add_argument(
+        "--search", action="store_true", help="find the fastest layouts that fit the hardware"
+    )
+    parser.add_argument("--html", metavar="FILE", type=Path, help="also write the plan as one page")
     options = parser.parse_intermixed_args(argv)
+    hardware = None if options.hardware is None else load_hardware(options.hardware)
+    if options.search and not hardware:
+        raise UserError("--search needs to know the devices. Add --hardware NAME, such as v5e-16 or h100-8.")
+    if options.html and (options.html.is_dir() or not options.html.parent.is_dir()):
+        raise UserError(f"--html {options.html} must name a file in a folder that exists.")
     config = load_config(overrides=options.overrides)
 
-    from jaxlayout.layout.mesh import planned_sizes
-    from jaxlayout.plan.table import print_layout
-    from jaxlayout.training.arrangement import arrange
-    from jaxlayout.training.blueprint import Blueprint
+    from jaxlayout.plan.page import render_page
+    from jaxlayout.plan.report import make_report
+    from jaxlayout.plan.terminal import print_report
 
     # What the user's own code prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        arrangement = arrange(Blueprint(config), planned_sizes(config.mesh))
-        modules = [path for paths in arrangement.blueprint.modules for path in paths]
-        arrangement.review()
+        report = make_report(config, options.overrides, hardware, options.search, options.compile)
     if options.json:
-        print(json.dumps(arrangement.layout.to_json() | {"modules": modules}))
+        print(json.dumps(report.to_json()))
     else:
-        print_layout(arrangement)
+        print_report(report)
+    if options.html:
+        try:
+            options.html.write_text(render_page(report, options.overrides), encoding="utf-8")
+        except OSError as error:
+            raise UserError(f"Cannot write {options.html}: {error.strerror}.") from None
+        log.info(f"Wrote {options.html}.")
     return 0

@@ -38,8 +38,8 @@ class Loop:
 class Op:
     """One of JAX's primitives, or an edge of a loop.
 
-    `enter` starts a carry, and `unstack` takes one slice of a scanned array. `leave` ends a carry, from its
-    new and its old value, and `stack` collects each iteration's result. `barrier` makes a value exist.
+    `enter` starts a carry, and `take_slice` takes one slice of a scanned array. `leave` ends a carry, from its
+    new and its old value, and `collect` stacks the results. `barrier` makes a value exist.
     """
 
     name: str
@@ -63,9 +63,10 @@ class Graph:
     """Primitives whose work cannot be counted in full from the trace."""
 
 
-def flatten_jaxpr(jaxpr: Any) -> Graph:
+def flatten_jaxpr(jaxpr: Any, platform: str | None = None) -> Graph:
+    """`platform` chooses among the branches of `jax.lax.platform_dependent`."""
     graph = Graph(inputs=[Value.of(var.aval) for var in _open(jaxpr).invars])
-    graph.outputs = _Flattener(graph).inline(jaxpr, graph.inputs, "", None)
+    graph.outputs = _Flattener(graph, platform).inline(jaxpr, graph.inputs, "", None)
     needed, kept = set(graph.outputs), []
     for op in reversed(graph.ops):
         if op.name == "leave" or not needed.isdisjoint(op.outputs):
@@ -78,6 +79,7 @@ def flatten_jaxpr(jaxpr: Any) -> Graph:
 @dataclass
 class _Flattener:
     graph: Graph
+    platform: str | None
 
     def inline(self, jaxpr: Any, arguments: Sequence[Value], scope: str, loop: Loop | None) -> list[Value]:
         jaxpr = _open(jaxpr)
@@ -103,8 +105,7 @@ class _Flattener:
             body = next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params)
             return self.inline(body, inputs, scope, loop)
         if name == "cond":
-            longest = max(params["branches"], key=lambda branch: len(_open(branch).eqns))
-            return self.inline(longest, inputs[1:], scope, loop)
+            return self.inline(self._branch(params), inputs[1:], scope, loop)
         if name == "scan":
             return self._loop(params["jaxpr"], inputs, *_scan_counts(params), params["length"], scope, loop)
         if name == "while":
@@ -117,14 +118,23 @@ class _Flattener:
         self.graph.ops.append(Op(name, inputs, outputs, params, scope, loop))
         return outputs
 
+    def _branch(self, params: Mapping[str, Any]) -> Any:
+        """The branch for this platform, or else the longest."""
+        for platforms, branch in zip(
+            params.get("branches_platforms") or (), params["branches"], strict=False
+        ):
+            if platforms is None or self.platform in platforms:
+                return branch
+        return max(params["branches"], key=lambda branch: len(_open(branch).eqns))
+
     def _loop(
         self, body: Any, inputs: list[Value], consts: int, carries: int, length: int, scope: str, outer: Any
     ) -> list[Value]:
         loop = Loop(length * (outer.times if outer else 1), outer)
         old = [self._edge("enter", [v], v.shape, scope, loop) for v in inputs[consts : consts + carries]]
-        slices = [self._edge("unstack", [v], v.shape[1:], scope, loop) for v in inputs[consts + carries :]]
+        slices = [self._edge("take_slice", [v], v.shape[1:], scope, loop) for v in inputs[consts + carries :]]
         results = self.inline(body, [*inputs[:consts], *old, *slices], scope, loop)
-        stacks = [self._edge("stack", [v], (length, *v.shape), scope, loop) for v in results[carries:]]
+        stacks = [self._edge("collect", [v], (length, *v.shape), scope, loop) for v in results[carries:]]
         pairs = zip(results, old, strict=False)
         return [*(self._edge("leave", list(pair), pair[1].shape, scope, loop) for pair in pairs), *stacks]
 

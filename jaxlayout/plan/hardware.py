@@ -47,6 +47,9 @@ class Hardware:
         """The generation, as the TPU compiler names it."""
         return self.name.partition("-")[0] if self.torus and self.device_kinds else None
 
+    def is_kind(self, device_kind: str) -> bool:
+        return any(fnmatch.fnmatchcase(device_kind, pattern) for pattern in self.device_kinds)
+
     def fast_devices(self, mesh: MeshConfig) -> int:
         """How many devices the fast links join: those of a slice or a host."""
         parts = math.prod(mesh.dcn.values())
@@ -112,10 +115,8 @@ def load_hardware(name: str) -> Hardware:
 
 def peak_flops(device_kind: str) -> float | None:
     """The dense bfloat16 FLOP/s of a device of this `device_kind`, if it is one of the built-in kinds."""
-    for kind in map(_built_in, options("hardware")):
-        if any(fnmatch.fnmatchcase(device_kind, pattern) for pattern in kind.device_kinds):
-            return kind.flops
-    return None
+    kinds = map(_built_in, options("hardware"))
+    return next((kind.flops for kind in kinds if kind.is_kind(device_kind)), None)
 
 
 def _built_in(kind: str) -> Hardware:

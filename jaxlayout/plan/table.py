@@ -11,7 +11,7 @@ from rich.text import Text
 from jaxlayout.errors import printable
 from jaxlayout.layout.mistakes import Mistakes
 from jaxlayout.layout.paths import fold
-from jaxlayout.layout.record import Layout, format_bytes, format_spec
+from jaxlayout.layout.record import Layout, Placement, format_bytes, format_spec
 from jaxlayout.training.arrangement import Arrangement
 
 
@@ -45,17 +45,25 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         Console(width=None if sys.stdout.isatty() else 1000).print(table)
 
 
-def _array_rows(layout: Layout) -> Iterable[list[str]]:
+def folded_arrays(layout: Layout) -> list[tuple[str, list[str]]]:
+    """A label and the paths of each set of layers whose arrays are placed alike."""
     likeness = {path: (a.shape, a.dtype, a.spec, a.memory, a.rule) for path, a in layout.arrays.items()}
     groups = list(dict.fromkeys(array.group for array in layout.arrays.values()))
-    folded = sorted(fold(likeness).items(), key=lambda item: groups.index(item[0].partition("/")[0]))
-    for label, paths in folded:
+    return sorted(fold(likeness).items(), key=lambda item: groups.index(item[0].partition("/")[0]))
+
+
+def decided_by(array: Placement) -> str:
+    remarks = [
+        array.note,
+        array.memory != "device" and array.memory,
+        *(f"also {a}" for a in array.aliases[:2]),
+    ]
+    return "; ".join(filter(None, [array.rule, *remarks]))
+
+
+def _array_rows(layout: Layout) -> Iterable[list[str]]:
+    for label, paths in folded_arrays(layout):
         array = layout.arrays[paths[0]]
-        remarks = [
-            array.note,
-            array.memory != "device" and array.memory,
-            *(f"also {a}" for a in array.aliases[:2]),
-        ]
         yield [
             label,
             _shape(array.shape),
@@ -63,7 +71,7 @@ def _array_rows(layout: Layout) -> Iterable[list[str]]:
             format_spec(array.spec),
             _shape(array.shard_shape),
             format_bytes(array.shard_bytes * len(paths)),
-            "; ".join(filter(None, [array.rule, *remarks])),
+            decided_by(array),
         ]
 
 

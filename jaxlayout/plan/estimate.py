@@ -1,0 +1,177 @@
+"""What one step needs of one device: memory, traffic and time, estimated from its trace."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from jaxlayout.layout.paths import fold
+from jaxlayout.plan.dimensions import REDUCTIONS
+from jaxlayout.plan.flops import is_recomputed
+from jaxlayout.plan.hardware import Hardware
+from jaxlayout.plan.memory import Buffer, peak_buffers
+from jaxlayout.plan.network import Network
+from jaxlayout.plan.partition import Shard, Share, partition
+from jaxlayout.plan.specs import parts
+from jaxlayout.plan.step import TracedStep
+from jaxlayout.training.arrangement import Arrangement
+
+HEADROOM = 0.85
+"""The share of capacity below which an estimate that is 15% too low still fits."""
+SLACK = 1.1
+"""Temporaries take this much more than their sum, for gaps between buffers and the compiler's own copies."""
+KINDS = ("params", "optimizer", "gradients", "weight_copies", "activations")
+
+
+@dataclass(frozen=True)
+class Memory:
+    kinds: dict[str, int]
+    """Bytes of each kind at the moment of the peak."""
+    largest: list[tuple[str, int]]
+
+    @property
+    def peak(self) -> int:
+        return sum(self.kinds.values())
+
+
+@dataclass(frozen=True)
+class Times:
+    """Seconds that a step would take if only this one thing limited it."""
+
+    compute: float
+    memory: float
+    weights: float
+    """Weights and gradients on the links, which can travel while the device computes."""
+    activations: float
+    """Activations on the links, which the next operation waits for."""
+
+    @property
+    def step(self) -> float:
+        return max(self.compute, self.memory, self.weights) + self.activations
+
+    @property
+    def communication(self) -> float:
+        return self.weights + self.activations
+
+    @property
+    def bound(self) -> str:
+        hidden = max(self.compute, self.memory)
+        if max(self.weights, self.activations) > hidden:
+            return "communication"
+        return "compute" if self.compute >= self.memory else "memory bandwidth"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    hardware: Hardware
+    memory: Memory
+    traffic: dict[str, dict[str, int]]
+    """For each mesh axis, the bytes of `weights` and of `activations` that a device sends along it."""
+    times: Times
+    recomputed: float
+    """The share of FLOPs that remat repeats."""
+    caveats: list[str]
+
+    @property
+    def verdict(self) -> str:
+        share = self.memory.peak / self.hardware.capacity
+        return "fits" if share <= HEADROOM else "tight" if share <= 1 else "does not fit"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "hardware": self.hardware.name,
+            "verdict": self.verdict,
+            "capacity_bytes": self.hardware.capacity,
+            "peak_bytes": self.memory.peak,
+            "memory_bytes": self.memory.kinds,
+            "traffic_bytes": self.traffic,
+            "step_seconds": self.times.step,
+            "bound": self.times.bound,
+        }
+
+
+def estimate(arrangement: Arrangement, hardware: Hardware, step: TracedStep | None = None) -> Estimate:
+    step, config, mesh = (
+        step or TracedStep(arrangement, hardware),
+        arrangement.blueprint.config,
+        arrangement.layout.mesh,
+    )
+    share = partition(step.specs, mesh)
+    # Traced without a GPU, the built-in models take plain attention; on one, cuDNN's, which has no scores.
+    fused = hardware.cudnn_attention and _takes_cudnn(arrangement) and step.scores
+
+    def is_stored(shard: Shard) -> bool:
+        return not (fused and shard.whole in step.scores)
+
+    memory = _memory(arrangement, step, share, peak_buffers(share, is_stored))
+    traffic, weights, activations = _traffic(step, share, Network(hardware, mesh, config.mesh.dcn))
+    compute, repeated, moved = 0.0, 0.0, 2.0 * (memory.kinds["params"] + memory.kinds["optimizer"])
+    for work in share.work:
+        if work.flops:
+            wide = min(shard.whole.itemsize for shard in work.inputs[:2]) > 2
+            seconds = work.flops * work.op.times / ((wide and hardware.float32_flops) or hardware.flops)
+            compute, repeated = compute + seconds, repeated + seconds * is_recomputed(work.op)
+        if work.flops or work.name in REDUCTIONS:
+            moved += work.op.times * sum(s.bytes for s in (*work.inputs, *work.outputs) if is_stored(s))
+    times = Times(compute, moved / hardware.memory_bandwidth, weights, activations)
+
+    caveats = [f"What runs inside `{name}` is not counted." for name in sorted(step.graph.unseen - {"while"})]
+    caveats += ["A while loop is counted as one iteration."] * ("while" in step.graph.unseen)
+    caveats += ["Attention is taken to run in cuDNN's kernel, which stores no scores."] * bool(fused)
+    if any(arrangement.layout.bytes_per_device("pinned_host").values()):
+        caveats.append("Copies of the state in host memory are not counted, in memory or in time.")
+    if config.train.matmul_precision in ("high", "highest", "float32"):
+        caveats.append("Times are for the default matmul precision; a higher one is several times slower.")
+    if hardware.cudnn_attention and 0.75 < memory.peak / hardware.capacity <= 1:
+        caveats.append(
+            "JAX takes only 75% of a GPU's memory unless you set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95."
+        )
+    return Estimate(hardware, memory, traffic, times, repeated / compute if compute else 0.0, caveats)
+
+
+def _takes_cudnn(arrangement: Arrangement) -> bool:
+    config = arrangement.blueprint.config
+    model: dict[str, Any] = config.model or {}
+    built_in = str(model.get("_target_")).startswith("jaxlayout.models.")
+    return (
+        built_in and model.get("attention") != "xla" and config.train.compute_dtype in ("bfloat16", "float16")
+    )
+
+
+def _memory(arrangement: Arrangement, step: TracedStep, share: Share, buffers: list[Buffer]) -> Memory:
+    kinds, items = dict.fromkeys(KINDS, 0), Counter[str]()
+    arrays = {path: a for path, a in arrangement.layout.arrays.items() if a.memory == "device"}
+    for array in arrays.values():
+        kinds["optimizer" if array.group == "optimizer" else "params"] += array.shard_bytes
+    for label, paths in fold({path: array.shape for path, array in arrays.items()}).items():
+        items[label] = sum(arrays[path].shard_bytes for path in paths)
+    kinds["activations"] = sum(shard.bytes for shard in share.inputs[-len(step.batch) :])
+    for buffer in buffers:
+        value, kind = buffer.shard.whole, step.kind(buffer.shard.whole)
+        kinds[kind] += int(buffer.bytes * SLACK)
+        shape = " x ".join(
+            str(-(-n // parts(f))) for n, f in zip(value.shape, buffer.shard.split, strict=True)
+        )
+        name = "attention scores" if value in step.scores else kind.replace("_", " ")
+        items[f"{name}, {value.dtype} {shape}"] += buffer.bytes
+    return Memory(kinds, items.most_common(5))
+
+
+def _traffic(
+    step: TracedStep, share: Share, network: Network
+) -> tuple[dict[str, dict[str, int]], float, float]:
+    sent = {axis: {"weights": 0, "activations": 0} for axis, size in network.mesh.items() if size > 1}
+    seconds = {"weights": 0.0, "activations": 0.0}
+    for work in share.work:
+        if not work.among:
+            continue
+        kind = "weights" if step.is_weight(work.inputs[0].whole) else "activations"
+        size = work.inputs[0].bytes * work.op.times
+        size *= {"all-gather": parts(work.among), "all-reduce": 2}.get(work.name, 1)
+        exchange = work.name == "all-to-all"
+        seconds[kind] += size * (network.exchange_seconds if exchange else network.seconds)(work.among)
+        # The innermost axis carries the whole array, and each further one what is left to each device.
+        for axis in reversed(sent):
+            ways = parts(factor for factor in work.among if factor.axis == axis)
+            sent[axis][kind] += size - size // ways
+            size = size if exchange else size // ways
+    return sent, seconds["weights"], seconds["activations"]

@@ -1,0 +1,120 @@
+"""Reads the collectives out of a compiled program's text."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+_COMPUTATION = re.compile(r"^(ENTRY )?%([^ ]+) \(.*\{\n((?:.+\n)*?)\}", re.MULTILINE)
+_COLLECTIVE = re.compile(
+    r" = (.*?) (all-gather|all-reduce|reduce-scatter|(?:ragged-)?all-to-all"
+    r"|collective-permute|collective-broadcast)(-start)?\("
+)
+_CALLED = re.compile(r"\b(?:calls|to_apply|body|true_computation|false_computation)=%([\w.-]+)")
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+
+
+@dataclass(frozen=True)
+class Collective:
+    op: str
+    axes: tuple[str, ...]
+    count: int
+    """How often it runs in a step."""
+    arrays: tuple[tuple[tuple[int, ...], int], ...]
+    """The shape and the bytes of each array on a device, after a gather or before a scatter."""
+    source: str
+
+    @property
+    def bytes(self) -> int:
+        return self.count * sum(size for _, size in self.arrays)
+
+
+def collectives(text: str, mesh: Mapping[str, int]) -> list[Collective]:
+    bodies, entry = {}, ""
+    for found in _COMPUTATION.finditer(text):
+        bodies[found[2]] = found[3].splitlines()
+        entry = found[2] if found[1] else entry
+    chains: set[tuple[str, ...]] = set()
+
+    def walk(name: str, times: int) -> Iterator[Collective]:
+        for line in bodies.get(name, ()):
+            if found := _COLLECTIVE.search(line):
+                # A TPU spreads one collective over a chain of fusions, each of which repeats the instruction.
+                chain = re.search(r'channel_id=(\d+).*chain_id="(\d+)"', line)
+                if not chain or chain.groups() not in chains:
+                    chains.update([chain.groups()] if chain else [])
+                    yield _read(line, found, name, times, mesh)
+                continue
+            repeats = _trips(line, bodies) if " while(" in line else 1
+            branches = re.search(r"branch_computations=\{([^}]*)\}", line)
+            for called in _CALLED.findall(line) + re.findall(r"%([\w.-]+)", branches[1] if branches else ""):
+                if not re.search(r" async-(done|update)\(", line):
+                    yield from walk(called, times * repeats)
+
+    return [collective for collective in walk(entry, 1) if collective.axes]
+
+
+def _read(line: str, found: re.Match, computation: str, times: int, mesh: Mapping[str, int]) -> Collective:
+    op, arrays = found[2], []
+    for bits, dims in _ARRAY.findall(found[1]):
+        shape = tuple(int(size) for size in dims.split(",") if size)
+        arrays.append((shape, math.prod(shape) * int(bits or 8) // 8))
+    if (
+        found[3] and op != "all-reduce"
+    ):  # An asynchronous start lists operands, then results, then its own state.
+        arrays = [array for array in arrays if array[0]] or arrays[:2]
+        arrays = arrays[len(arrays) // 2 :]
+    groups = _groups(line, mesh)
+    if op == "reduce-scatter":
+        arrays = [(shape, size * len(groups[0])) for shape, size in arrays]
+    if op == "all-reduce" and computation.startswith("all-reduce-scatter"):
+        op = "reduce-scatter"
+    places = np.unravel_index(groups, tuple(mesh.values()))
+    axes = tuple(axis for axis, place in zip(mesh, places, strict=True) if (place != place[:, :1]).any())
+    source = re.search(r'op_name="([^"]*)"', line)
+    return Collective(op, axes, times, tuple(arrays), source[1] if source else "")
+
+
+def _groups(line: str, mesh: Mapping[str, int]) -> np.ndarray:
+    """A row for each group of devices, which are numbered in the mesh's order. XLA has three notations."""
+    if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{(\{[\d,{}]*\})\}", line):
+        return np.array([_numbers(group) for group in listed[1].split("},{")])
+    if iota := re.search(r"replica_groups=\[([\d,]+)\](<=\S+)", line):
+        return _iota(iota[2]).reshape(_numbers(iota[1]))
+    if named := re.search(r"replica_groups=mesh\[([^\]]*)\](?:, device_ids=\((.*?)\))? \{([^}]*)\}", line):
+        sizes = {name: int(size) for name, size in re.findall(r"'([^']*)'=(\d+)", named[1])}
+        order = named[2] or f"[{math.prod(sizes.values())}]"
+        devices = (_iota(order) if "[" in order else np.array(_numbers(order))).reshape(-1)
+        places = dict(
+            zip(sizes, np.unravel_index(np.arange(devices.size), tuple(sizes.values())), strict=True)
+        )
+        for name, before, size in re.findall(r"'([^']*)'(?::\((\d+)\)(\d+))?", named[3]):
+            span = int(size or sizes[name])
+            stride = sizes[name] // (int(before or 1) * span)
+            places[name] = places[name] - places[name] // stride % span * stride
+        keys = np.ravel_multi_index(tuple(places.values()), tuple(sizes.values()))
+        return devices[np.argsort(keys, kind="stable")].reshape(len(np.unique(keys)), -1)
+    return np.arange(math.prod(mesh.values()))[None]
+
+
+def _iota(text: str) -> np.ndarray:
+    """`[2,4]T(1,0)`: a range, reshaped and then transposed."""
+    shape, _, order = text.partition("T")
+    devices = np.arange(math.prod(_numbers(shape))).reshape(_numbers(shape))
+    return devices.transpose(_numbers(order)) if order else devices
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", text)]
+
+
+def _trips(line: str, bodies: Mapping[str, list[str]]) -> int:
+    """A loop's iterations: as the compiler notes them, or else the bound on its counter."""
+    if known := re.search(r"known_trip_count\W+n\W+(\d+)", line):
+        return int(known[1])
+    condition = re.search(r"condition=%([\w.-]+)", line)
+    body = "\n".join(bodies.get(condition[1], ()) if condition else ())
+    bounds = re.findall(r"[su]\d+\[\]\S* constant\((\d+)\)", body)
+    return int(bounds[0]) if len(bounds) == 1 and "direction=LT" in body else 1

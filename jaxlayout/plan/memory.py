@@ -1,0 +1,177 @@
+"""The most memory that one device's share of a step holds at once.
+
+The compiler fuses cheap operations into their neighbours, so most values never exist. Here a cheap result
+stays a recipe over the buffers it came from, until storing it would free at least as much as it takes.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jaxlayout.plan.dimensions import REDUCTIONS
+from jaxlayout.plan.graph import Loop
+from jaxlayout.plan.partition import COLLECTIVES, Shard, Share, Work
+
+PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
+_STORED = {*PRODUCTS, *REDUCTIONS, *COLLECTIVES, "gather", "sort", "top_k", "cumsum", "barrier"}
+_VIEWS = ("reshape", "squeeze", "sharding_constraint", "transpose")
+
+
+@dataclass(eq=False, slots=True)
+class Buffer:
+    shard: Shard
+    maker: Work
+    bytes: int
+    born: int
+    died: int | None = None
+    holders: int = 0
+
+
+def peak_buffers(share: Share, is_stored: Callable[[Shard], bool]) -> list[Buffer]:
+    """The temporaries that are alive when their total is largest."""
+    buffers = _Timeline(share, is_stored).run()
+    changes: Counter[int] = Counter()
+    for buffer in buffers:
+        changes[buffer.born] += buffer.bytes
+        if buffer.died is not None:
+            changes[buffer.died] -= buffer.bytes
+    held, peak, moment = 0, 0, 0
+    for time in sorted(changes):
+        held += changes[time]
+        if held > peak:
+            peak, moment = held, time
+    return [b for b in buffers if b.born <= moment and (b.died is None or moment < b.died)]
+
+
+class _Timeline:
+    def __init__(self, share: Share, is_stored: Callable[[Shard], bool]) -> None:
+        self.share, self.is_stored = share, is_stored
+        self.uses = Counter(shard for work in share.work for shard in work.inputs)
+        self.sources: dict[Shard, frozenset[Buffer]] = {}
+        self.existing = set(share.inputs)
+        self.buffers: list[Buffer] = []
+        self.now = 0
+        self.makers = {shard: work for work in share.work for shard in work.outputs}
+        self.members: dict[Loop, list[Work]] = {}
+        for work in share.work:
+            loop = work.loop
+            while loop:
+                self.members.setdefault(loop, []).append(work)
+                loop = loop.outer
+
+    def run(self) -> list[Buffer]:
+        starts: dict[Work, list[Loop]] = {}
+        for loop, members in self.members.items():
+            starts.setdefault(members[0], []).append(loop)
+        held: dict[Work, list[Shard]] = {}
+        last_product = next((work for work in reversed(self.share.work) if work.flops), self.share.work[-1])
+        for work in self.share.work:
+            if work.name == "leave" and work.outputs[0].unsummed:
+                # The scheduler puts off summing a loop's total, which only the optimizer waits for.
+                self.uses[work.outputs[0]] += 1
+                held.setdefault(last_product, []).append(work.outputs[0])
+            for loop in reversed(starts.get(work, ())):
+                held.setdefault(self.members[loop][-1], []).extend(self._begin(loop))
+            self._run(work)
+            self._release(held.pop(work, []))
+        return self.buffers
+
+    def _begin(self, loop: Loop) -> list[Shard]:
+        """A loop's operands and its stacked results all exist from its start. Returns what it holds on to."""
+        members = self.members[loop]
+        inside = {shard for work in members for shard in work.outputs}
+        read = (shard for work in members if work.name != "enter" for shard in work.inputs)
+        operands = [shard for shard in dict.fromkeys(read) if shard not in inside]
+        for shard in operands:
+            self.uses[shard] += 1
+            if not self._is_broadcast(shard):
+                self._force(shard)
+        for work in members:
+            if work.loop is loop and work.name == "collect":
+                self._store(work.outputs[0], work)
+            elif work.loop is loop and work.name == "enter":
+                self._release(work.inputs)
+                self._store(work.outputs[0], work)
+                operands.append(work.outputs[0])
+                self.uses[work.outputs[0]] += 1
+        return operands
+
+    def _is_broadcast(self, shard: Shard) -> bool:
+        """The compiler moves these back into the loop that JAX lifted them out of."""
+        maker = self.makers.get(shard)
+        if maker and maker.name in (*_VIEWS, "slice"):
+            return self._is_broadcast(maker.inputs[0])
+        return maker is not None and maker.name in ("broadcast_in_dim", "iota")
+
+    def _run(self, work: Work) -> None:
+        self.now += 1
+        name = work.name
+        if name == "enter":
+            return
+        if name == "collect":
+            self._release(work.inputs)
+            return
+        if name == "dot_general":
+            for shard in filter(self.is_stored, _awkward_operands(work)):
+                self._force(shard)
+        inputs = work.inputs[1:] if name == "leave" else work.inputs
+        sources = frozenset().union(*(self.sources.get(shard, ()) for shard in inputs))
+        viewed = name in (*_VIEWS, "leave", "barrier", "take_slice") and inputs[0] in self.existing
+        stored = not viewed and self.is_stored(work.outputs[0])
+        if stored and (name in _STORED or work.flops or name.startswith(("reduce_window", "select_and"))):
+            for shard in work.outputs:
+                self._store(shard, work)
+            self.now += 1
+            self._release(work.inputs)
+        else:
+            for shard in work.outputs:
+                self._hold(shard, sources)
+            self.existing.update(work.outputs if viewed else ())
+            self._release(work.inputs)
+            freed = sum(buffer.bytes for buffer in sources if buffer.holders == len(work.outputs))
+            if stored and (name.startswith("scatter") or 0 < sum(s.bytes for s in work.outputs) <= freed):
+                for shard in work.outputs:
+                    self._drop(sources)
+                    self._store(shard, work)
+        for shard in work.outputs:
+            if not self.uses[shard]:
+                self._drop(self.sources.pop(shard))
+
+    def _force(self, shard: Shard) -> None:
+        if shard not in self.existing and shard in self.makers:
+            old = self.sources[shard]
+            self._store(shard, self.makers[shard])
+            self.now += 1
+            self._drop(old)
+
+    def _store(self, shard: Shard, maker: Work) -> None:
+        self.buffers.append(Buffer(shard, maker, shard.bytes, self.now))
+        self.existing.add(shard)
+        self._hold(shard, frozenset(self.buffers[-1:]))
+
+    def _hold(self, shard: Shard, sources: frozenset[Buffer]) -> None:
+        self.sources[shard] = sources
+        for buffer in sources:
+            buffer.holders += 1
+
+    def _release(self, shards: list[Shard]) -> None:
+        for shard in shards:
+            self.uses[shard] -= 1
+            if not self.uses[shard]:
+                self._drop(self.sources.pop(shard, frozenset()))
+
+    def _drop(self, sources: frozenset[Buffer]) -> None:
+        for buffer in sources:
+            buffer.holders -= 1
+            if not buffer.holders:
+                buffer.died = self.now
+
+
+def _awkward_operands(work: Work) -> list[Shard]:
+    """Those with free dimensions on both sides of a batch dimension, which are copied into another order."""
+    awkward = []
+    for shard, summed, shared in zip(work.inputs, *work.op.params["dimension_numbers"], strict=True):
+        free = [d for d, size in enumerate(shard.whole.shape) if size > 1 and d not in (*summed, *shared)]
+        if free and any(free[0] < dim < free[-1] for dim in shared):
+            awkward.append(shard)
+    return awkward

@@ -1,0 +1,87 @@
+"""The plan as one self-contained page. Names from the config reach it as JSON, and are shown as text."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+from jaxlayout.errors import printable
+from jaxlayout.layout.record import Layout, format_bytes, format_spec
+from jaxlayout.plan import wording
+from jaxlayout.plan.estimate import Estimate
+from jaxlayout.plan.report import Report
+from jaxlayout.plan.search import Search
+from jaxlayout.plan.table import decided_by, folded_arrays
+
+
+def render_page(report: Report, overrides: Sequence[str]) -> str:
+    layout, compiled = report.arrangement.layout, report.compiled
+    content = {
+        "command": printable(shlex.join(overrides)),
+        "mesh": [[axis, size] for axis, size in layout.mesh.items() if size > 1],
+        "arrays": _arrays(layout),
+        "memory": [[wording.KINDS.get(g, g), size] for g, size in layout.bytes_per_device().items()],
+        "remedies": [wording.remedy(remedy) for remedy in report.remedies],
+        "search": report.search and _search(report.search),
+        "compiled": compiled
+        and {
+            "subject": "Best candidate, compiled"
+            if report.search and report.search.candidates
+            else "Compiled",
+            "notes": [f"With {compiled.backend}. {wording.compiled_memory(compiled)}", *compiled.findings],
+            "collectives": compiled.collectives,
+        },
+    } | (_estimate(report.estimate) if report.estimate else {})
+    files = resources.files("jaxlayout.plan") / "assets"
+    html, style, script = ((files / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
+    # With no "<" in the data, no name can end the element that holds it.
+    data = json.dumps(content).replace("<", "\\u003c")
+    return html.replace("/* style */", style).replace("/* script */", script).replace("/* data */", data)
+
+
+def _arrays(layout: Layout) -> list[dict[str, Any]]:
+    rows = []
+    for label, paths in folded_arrays(layout):
+        array = layout.arrays[paths[0]]
+        rows.append(
+            {
+                "path": printable(label),
+                "shape": array.shape,
+                "dtype": array.dtype,
+                "axes": [[axis for axis in axes if layout.mesh[axis] > 1] for axes in array.spec],
+                "spec": format_spec(array.spec),
+                "shard": array.shard_shape,
+                "bytes": array.shard_bytes * len(paths),
+                "rule": printable(decided_by(array)),
+            }
+        )
+    return rows
+
+
+def _estimate(estimate: Estimate) -> dict[str, Any]:
+    return {
+        "hardware": printable(estimate.hardware.name),
+        "capacity": estimate.hardware.capacity,
+        "verdict": [estimate.verdict, wording.verdict(estimate)],
+        "memory": [[wording.KINDS[kind], size] for kind, size in estimate.memory.kinds.items()],
+        "largest": [] if estimate.verdict == "fits" else estimate.memory.largest,
+        "traffic": [[axis, sent["weights"], sent["activations"]] for axis, sent in estimate.traffic.items()],
+        "step": wording.step_time(estimate),
+        "times": [[part, s, wording.format_seconds(s)] for part, s in wording.time_parts(estimate).items()],
+        "caveats": estimate.caveats,
+    }
+
+
+def _search(search: Search) -> dict[str, Any]:
+    candidates = [
+        {
+            "changes": shlex.join(candidate.changes) or "as it stands",
+            "seconds": candidate.estimate.times.step,
+            "time": wording.format_seconds(candidate.estimate.times.step),
+            "peak": format_bytes(candidate.estimate.memory.peak),
+            "reason": wording.reason(candidate, search.candidates[0]),
+        }
+        for candidate in search.candidates
+    ]
+    return {"notes": wording.search_notes(search), "candidates": candidates}

@@ -1,0 +1,175 @@
+"""One device's share of a step: operations on shards, with the collectives between them."""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+
+from jaxlayout.plan.flops import op_flops
+from jaxlayout.plan.graph import Loop, Op, Value
+from jaxlayout.plan.specs import Factor, Specs, Split, parts, reshaped
+
+COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all")
+
+
+@dataclass(eq=False, slots=True)
+class Shard:
+    whole: Value
+    split: Split
+    bytes: int
+    unsummed: frozenset[Factor] = frozenset()
+    """The factors over which devices still hold partial sums."""
+
+
+@dataclass(eq=False, slots=True)
+class Work:
+    name: str
+    inputs: list[Shard]
+    outputs: list[Shard]
+    op: Op
+    flops: float = 0
+    among: frozenset[Factor] = frozenset()
+    """A collective's devices."""
+
+    @property
+    def loop(self) -> Loop | None:
+        return self.op.loop
+
+
+@dataclass
+class Share:
+    inputs: list[Shard]
+    work: list[Work] = field(default_factory=list)
+
+
+def partition(specs: Specs, mesh: Mapping[str, int]) -> Share:
+    return _Partitioner(specs, specs.spread(mesh)).run()
+
+
+def _shard(value: Value, split: Split, unsummed: frozenset[Factor] = frozenset()) -> Shard:
+    sizes = (
+        -(-size // parts(factors)) if factors else size
+        for size, factors in zip(value.shape, split, strict=True)
+    )
+    return Shard(value, split, math.prod(sizes) * value.itemsize, unsummed)
+
+
+def _all(split: Split) -> frozenset[Factor]:
+    return frozenset(factor for factors in split for factor in factors)
+
+
+class _Partitioner:
+    def __init__(self, specs: Specs, splits: Mapping[Value, Split]) -> None:
+        self.specs, self.splits = specs, splits
+        self.shards = {value: _shard(value, splits[value]) for value in specs.graph.inputs}
+        self.share = Share(list(self.shards.values()))
+        self.moved: dict[tuple[Value, Split, Loop | None], Shard] = {}
+        self.constants: set[Value] = set()
+
+    def run(self) -> Share:
+        for op in self.specs.graph.ops:
+            for value in op.inputs:
+                if value not in self.shards:
+                    self.shards[value] = _shard(value, self.splits[value])
+                    self.constants.add(value)
+            if op.name != "enter" and self.constants.issuperset(op.inputs):
+                self.constants.update(op.outputs)
+            needed, made, summed, pieces = self._decide(op)
+            carried = self._carried(op, needed)
+            inputs = [
+                self.shards[value] if carried else self._fetch(value, split, op)
+                for value, split in zip(op.inputs, needed, strict=True)
+            ]
+            outputs = [_shard(v, split, summed | carried) for v, split in zip(op.outputs, made, strict=True)]
+            self.shards.update(zip(op.outputs, outputs, strict=True))
+            self.share.work.append(Work(op.name, inputs, outputs, op, op_flops(op) / pieces))
+        return self.share
+
+    def _decide(self, op: Op) -> tuple[list[Split], list[Split], frozenset[Factor], int]:
+        """How `op` splits its operands and results, what is left to sum, and into how many parts."""
+        if op.name == "reshape":
+            (old, *_), (new,) = op.inputs, op.outputs
+            return [reshaped(self.splits[new], new.shape, old.shape)], [self.splits[new]], frozenset(), 1
+        labels, count = self.specs.labels[op], len(op.inputs)
+        wanted: dict[Hashable, tuple[Factor, ...]] = {}
+        for value, names in zip(op.outputs, labels[count:], strict=True):
+            wanted.update(zip(names, self.splits[value], strict=True))
+        offered: dict[Hashable, list[tuple[Factor, ...]]] = {}
+        for value, names in zip(op.inputs, labels, strict=False):
+            for name, factors in zip(names, self.splits[value], strict=True):
+                if name is not None and name not in wanted:
+                    offered.setdefault(name, []).append(factors)
+        summed: frozenset[Factor] = frozenset()
+        if offered:
+            in_results = _all(tuple(wanted.values()))
+            for name, offers in offered.items():
+                # A factor that the result wants is summed over only if every operand is already split by it.
+                agreed = len(offers) > 1 or op.name not in ("gather", "ragged_dot_general")
+                wanted[name] = tuple(
+                    factor
+                    for factor in max(offers, key=len)
+                    if factor not in summed
+                    and (factor not in in_results or (agreed and all(factor in o for o in offers)))
+                )
+                summed |= frozenset(wanted[name])
+            for name in wanted.keys() - offered.keys() if summed & in_results else ():
+                wanted[name] = tuple(factor for factor in wanted[name] if factor not in summed)
+        wanted[None] = ()
+        splits = [tuple(wanted.get(name, ()) for name in names) for names in labels]
+        return splits[:count], splits[count:], summed, math.prod(map(parts, wanted.values()))
+
+    def _carried(self, op: Op, needed: list[Split]) -> frozenset[Factor]:
+        """The partial sums that pass through `op`: the compiler sums as late and as seldom as it can."""
+        shards = [self.shards[value] for value in op.inputs]
+        partial = [shard for shard in shards if shard.unsummed]
+        if not partial or any(self.specs.uses[shard.whole] > 1 for shard in partial):
+            return frozenset()
+        if any(shard.split != split for shard, split in zip(shards, needed, strict=True)):
+            return frozenset()
+        following = self.specs.consumer(op.outputs[0])
+        if op.name in ("add", "add_any"):
+            passes = shards[0].unsummed == shards[1].unsummed or self._accumulates(op)
+        elif op.name == "convert_element_type":
+            passes = op.outputs[0].itemsize <= op.inputs[0].itemsize or self._accumulates(following)
+        elif op.name == "sharding_constraint":
+            passes = following is not None and following.name == op.name
+        else:
+            passes = op.name in ("transpose", "reshape", "squeeze", "leave")
+        return partial[0].unsummed if passes else frozenset()
+
+    def _accumulates(self, op: Op | None) -> bool:
+        """Whether `op` adds to a loop's running total."""
+        end = op and op.name in ("add", "add_any") and self.specs.consumer(op.outputs[0])
+        return bool(op and end and end.name == "leave" and end.inputs[1] in op.inputs)
+
+    def _fetch(self, value: Value, split: Split, op: Op) -> Shard:
+        shard = self.shards[value]
+        if shard.split == split and not shard.unsummed:
+            return shard
+        if (value, split, op.loop) in self.moved:
+            return self.moved[value, split, op.loop]
+        if scattered := shard.unsummed & _all(split):
+            own = tuple(
+                old + tuple(f for f in new if f in scattered)
+                for old, new in zip(shard.split, split, strict=True)
+            )
+            shard = self._move(
+                "reduce-scatter", shard, _shard(value, own, shard.unsummed - scattered), scattered, op
+            )
+        if shard.unsummed:
+            shard = self._move("all-reduce", shard, replace(shard, unsummed=frozenset()), shard.unsummed, op)
+        self.shards[value] = shard
+        pairs = zip(shard.split, split, strict=True)
+        leaving = frozenset(factor for old, new in pairs for factor in old if factor not in new)
+        if value in self.constants:  # Each device makes its own.
+            leaving = frozenset()
+        if swapped := leaving & _all(split):
+            shard = self._move("all-to-all", shard, replace(shard), swapped, op)
+        name = "all-gather" if leaving - swapped else "slice"
+        shard = self.moved[value, split, op.loop] = self._move(
+            name, shard, _shard(value, split), leaving - swapped, op
+        )
+        return shard
+
+    def _move(self, name: str, old: Shard, new: Shard, among: frozenset[Factor], op: Op) -> Shard:
+        self.share.work.append(Work(name, [old], [new], op, among=among))
+        return new

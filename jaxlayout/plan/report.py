@@ -1,0 +1,110 @@
+"""Everything that one `plan` command works out."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxlayout.config.schema import Config
+from jaxlayout.errors import UserError, log
+from jaxlayout.layout.mesh import planned_sizes
+from jaxlayout.plan.advice import Remedy, remedies
+from jaxlayout.plan.backend import find_backend, reserve_devices
+from jaxlayout.plan.compiled import Compiled, compile_plan
+from jaxlayout.plan.estimate import Estimate
+from jaxlayout.plan.hardware import Hardware
+from jaxlayout.plan.search import Search
+from jaxlayout.plan.trials import Trials
+from jaxlayout.training.arrangement import Arrangement, arrange
+from jaxlayout.training.blueprint import Blueprint
+
+
+@dataclass
+class Report:
+    arrangement: Arrangement
+    estimate: Estimate | None = None
+    remedies: list[Remedy] = field(default_factory=list)
+    search: Search | None = None
+    compiled: Compiled | None = None
+    """Of the search's best candidate, where there is one."""
+
+    def to_json(self) -> dict[str, Any]:
+        modules = [path for paths in self.arrangement.blueprint.modules for path in paths]
+        form = self.arrangement.layout.to_json() | {"modules": modules}
+        if self.estimate:
+            form["estimate"] = self.estimate.to_json()
+        if self.compiled:
+            form["compiled"] = dataclasses.asdict(self.compiled)
+        if self.search:
+            form["candidates"] = [candidate.to_json() for candidate in self.search.candidates]
+        return form
+
+
+def make_report(
+    config: Config, overrides: Sequence[str], hardware: Hardware | None, searching: bool, compiling: bool
+) -> Report:
+    """`overrides` are those that `config` was composed from."""
+    if hardware:
+        _check_hardware(config, hardware)
+    reserve_devices(config.mesh, hardware, compiling)
+    blueprint = Blueprint(config)
+    blueprint.modules  # noqa: B018  (traces the loss, so that its mistakes show in every plan)
+    trials = hardware and Trials(blueprint, overrides, hardware)
+    search = Search(trials).run() if trials and searching else None
+    try:
+        report = Report(arrange(blueprint, _sizes(config, hardware)), search=search)
+    except UserError as error:
+        nearest = search and (search.candidates[0] if search.candidates else search.smallest)
+        if not nearest:
+            raise
+        log.warning(f"{error}\nThe layout shown is the search's: {' '.join(nearest.changes)}")
+        report = Report(nearest.arrangement, search=search)
+    report.arrangement.review()
+    if trials:
+        report.estimate = trials.estimate(report.arrangement)
+    if compiling:
+        _compile(report, hardware)
+    if trials and report.estimate and not search:
+        refused = report.compiled and report.compiled.verdict == "does not fit"
+        if refused or report.estimate.verdict != "fits":
+            report.remedies = remedies(trials, report.arrangement, report.estimate)
+    return report
+
+
+def _check_hardware(config: Config, hardware: Hardware) -> None:
+    fast = hardware.fast_devices(config.mesh)
+    if hardware.torus:
+        hardware.slice_shape(fast)
+    if config.mesh.simulate not in (None, hardware.devices):
+        log.info(f"Planning for the {hardware.devices} devices of {hardware.name}, not mesh.simulate's.")
+
+
+def _sizes(config: Config, hardware: Hardware | None) -> dict[str, int]:
+    try:
+        return planned_sizes(config.mesh, hardware and hardware.devices)
+    except UserError as error:
+        if not hardware or "mesh.simulate" not in str(error):
+            raise
+        cores = f" (its name counts cores, {hardware.cores} to a chip)" * (hardware.cores > 1)
+        cause = str(error).partition(", but")[0]
+        raise UserError(
+            f"{cause}, but {hardware.name} has {hardware.devices}{cores}. Change mesh.axes, or add --search."
+        ) from None
+
+
+def _compile(report: Report, hardware: Hardware | None) -> None:
+    """A candidate that the compiler refuses gives way to the next."""
+    config, candidates = (
+        report.arrangement.blueprint.config,
+        report.search.candidates if report.search else [],
+    )
+    backend = find_backend(config.mesh, hardware, report.arrangement.layout.mesh)
+    while True:
+        log.info(f"Compiling with {backend.description}." + " This can take minutes." * backend.is_target)
+        arrangement = candidates[0].arrangement if candidates else report.arrangement
+        report.compiled = compile_plan(arrangement, backend, hardware)
+        if report.compiled.verdict != "does not fit" or not candidates:
+            return
+        log.warning(f"The compiler finds no room for {' '.join(candidates.pop(0).changes)}.")
+        if not candidates:
+            return

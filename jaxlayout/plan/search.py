@@ -1,0 +1,160 @@
+"""Goes through meshes, layout presets, remat and accumulation, and ranks what fits by estimated step time."""
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from jaxlayout.config.recipes import options
+from jaxlayout.config.schema import LayoutConfig
+from jaxlayout.errors import UserError
+from jaxlayout.plan.estimate import Estimate
+from jaxlayout.plan.network import Network
+from jaxlayout.plan.trials import DOTS, FULL, NONE, Choice, Trials
+from jaxlayout.training.arrangement import Arrangement
+
+SHOWN = 5
+MAX_EFFORT = 600_000
+"""About half a minute. A model whose layers are not scanned can reach it."""
+_REFINED = 12
+
+
+@dataclass(frozen=True)
+class Candidate:
+    choice: Choice
+    arrangement: Arrangement
+    estimate: Estimate
+    changes: list[str]
+    overrides: list[str]
+
+    @property
+    def rank(self) -> tuple[float, float, int, int]:
+        """Times that agree to three digits are a tie, which the one with less traffic wins."""
+        times = self.estimate.times
+        step, traffic = (float(f"{seconds:.3g}") for seconds in (times.step, times.communication))
+        return step, traffic, self.estimate.memory.peak, len(self.changes)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "overrides": self.overrides,
+            "peak_bytes": self.estimate.memory.peak,
+            "step_seconds": float(f"{self.estimate.times.step:.3g}"),
+        }
+
+
+@dataclass
+class Search:
+    trials: Trials
+    candidates: list[Candidate] = field(default_factory=list)
+    smallest: Candidate | None = None
+    """The one that needs the least memory, whether or not it fits."""
+    counts: Counter[str] = field(default_factory=Counter)
+    first_mistake: str = ""
+
+    def run(self) -> "Search":
+        train, saving = self.trials.config.train, FULL if self.trials.remat_patterns() else None
+        choices = [replace(choice, remat=saving) for choice in self._distinct(self._choices())]
+        found = self._try(choices)
+        for accumulate in _divisors(train.batch_size):
+            if not found and accumulate > train.accumulate:
+                found = self._try([replace(choice, accumulate=accumulate) for choice in choices])
+        # Less remat is faster but larger, so it is tried only on the best of what fits with the most.
+        best = sorted(found, key=lambda candidate: candidate.rank)[: _REFINED if saving else 0]
+        found += self._try([replace(c.choice, remat=remat) for c in best for remat in (NONE, DOTS)], always=2)
+        safe = [candidate for candidate in found if candidate.estimate.verdict == "fits"]
+        self.candidates = sorted(safe or found, key=lambda candidate: candidate.rank)[:SHOWN]
+        return self
+
+    def _choices(self) -> list[Choice]:
+        """The plainest meshes first, in case the search has to stop early."""
+        config, choices = self.trials.config, []
+        fixed = {config.train.ensemble.axis} if config.train.ensemble.size else set()
+        for preset in (None, *options("layout")):
+            with contextlib.suppress(UserError):
+                rules = self.trials.rules(Choice({}, preset))
+                if preset and replace(rules, remat=config.layout.remat) == config.layout:
+                    continue
+                useful = _named_axes(rules)
+                # An axis that the user sized, though no rule names it, may be one that the model uses itself.
+                useful |= set() if preset else {axis for axis, size in config.mesh.axes.items() if size > 1}
+                axes = [axis for axis in config.mesh.axes if axis in useful | fixed]
+                for sizes in _factorings(self.trials.hardware.devices, len(axes)):
+                    mesh = dict.fromkeys(config.mesh.axes, 1) | dict(zip(axes, sizes, strict=True))
+                    if all(mesh[axis] % factor == 0 for axis, factor in config.mesh.dcn.items()):
+                        choices.append(Choice(mesh, preset))
+        return sorted(choices, key=lambda choice: sum(size > 1 for size in choice.mesh.values()))
+
+    def _distinct(self, choices: Sequence[Choice]) -> Iterator[Choice]:
+        """Those that divide, keep tensor axes on fast links, hold the state, and differ from the rest."""
+        hardware, seen = self.trials.hardware, set()
+        for choice in choices:
+            if self.trials.effort > MAX_EFFORT // 2:
+                self.counts["untried"] += 1
+                continue
+            try:
+                arrangement = self.trials.arrange(choice)
+            except UserError as error:
+                self.counts["indivisible"] += 1
+                self.first_mistake = self.first_mistake or str(error)
+                continue
+            layout, inputs = arrangement.layout, arrangement.inputs.values()
+            data_axes = {axis for field in inputs for axes in field.spec for axis in axes}
+            model_axes = {axis for array in layout.arrays.values() for axes in array.spec for axis in axes}
+            others = [axis for axis, size in choice.mesh.items() if size > 1 and axis not in data_axes]
+            network = Network(hardware, choice.mesh, self.trials.config.mesh.dcn)
+            key = tuple(array.shard_shape for array in (*layout.arrays.values(), *inputs))
+            if key in seen or not model_axes.issuperset(others):
+                continue
+            if not all(network.is_fast(axis) for axis in others if axis not in (layout.ensemble or ())):
+                self.counts["slow"] += 1
+                continue
+            seen.add(key)
+            if sum(layout.bytes_per_device().values()) > hardware.capacity:
+                self.counts["large"] += 1
+            else:
+                yield choice
+
+    def _try(self, choices: Sequence[Choice], always: int = 1) -> list[Candidate]:
+        found = []
+        for place, choice in enumerate(choices):
+            if self.trials.effort > MAX_EFFORT and place >= always:
+                self.counts["untried"] += 1
+                continue
+            try:
+                arrangement = self.trials.arrange(choice)
+                estimate = self.trials.estimate(arrangement)
+            except UserError as error:
+                self.counts["indivisible"] += 1
+                self.first_mistake = self.first_mistake or str(error)
+                continue
+            candidate = Candidate(
+                choice, arrangement, estimate, self.trials.changes(choice), self.trials.command(choice)
+            )
+            if not self.smallest or estimate.memory.peak < self.smallest.estimate.memory.peak:
+                self.smallest = candidate
+            self.counts["large" if estimate.verdict == "does not fit" else "kept"] += 1
+            found += [candidate] * (estimate.verdict != "does not fit")
+        return found
+
+
+def _named_axes(rules: LayoutConfig) -> set[str]:
+    named = {*rules.batch, *(axis for axes in rules.logical.values() for axis in axes)}
+    for section in (rules.params, rules.optimizer, rules.inputs):
+        for rule in section.values():
+            named.update(rule.split or (), *(entry for entry in rule.spec or () if isinstance(entry, tuple)))
+    return named
+
+
+def _factorings(count: int, axes: int) -> Iterator[tuple[int, ...]]:
+    if axes <= 1:
+        yield from [(count,)] * axes
+        return
+    for size in reversed(_divisors(count)):
+        yield from ((size, *rest) for rest in _factorings(count // size, axes - 1))
+
+
+def _divisors(count: int) -> list[int]:
+    small = [n for n in range(1, math.isqrt(count) + 1) if count % n == 0]
+    return sorted({*small, *(count // n for n in small)})

@@ -1,0 +1,73 @@
+"""A plan's costs, for a terminal."""
+
+import shlex
+
+from jaxlayout.errors import printable
+from jaxlayout.layout.record import format_bytes
+from jaxlayout.plan import wording
+from jaxlayout.plan.compiled import Compiled
+from jaxlayout.plan.estimate import Estimate
+from jaxlayout.plan.report import Report
+from jaxlayout.plan.search import Search
+from jaxlayout.plan.table import print_layout, print_table
+
+
+def print_report(report: Report) -> None:
+    print_layout(report.arrangement)
+    if report.estimate:
+        _print_estimate(report.estimate)
+    if report.remedies:
+        print_table(
+            ["override that would help", "estimated peak", "verdict"], map(wording.remedy, report.remedies)
+        )
+    if report.estimate and report.estimate.verdict != "fits" and not report.search:
+        _say("--search tries other meshes, and changes in combination.")
+    if report.search:
+        _print_search(report.search)
+    if report.compiled:
+        _print_compiled(report.compiled, bool(report.search and report.search.candidates))
+
+
+def _say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line))
+
+
+def _print_estimate(estimate: Estimate) -> None:
+    hardware, memory = estimate.hardware, estimate.memory
+    _say("", f"Estimates for one of the {hardware.devices} devices of {hardware.name}, from the traced step")
+    rows = [[wording.KINDS[kind], format_bytes(size)] for kind, size in memory.kinds.items()]
+    print_table(["at the peak", "memory"], rows)
+    traffic = [[axis, *map(format_bytes, sent.values())] for axis, sent in estimate.traffic.items()]
+    print_table(["sent in a step along", "weights and gradients", "activations"], traffic)
+    times = [
+        [part, wording.format_seconds(seconds)] for part, seconds in wording.time_parts(estimate).items()
+    ]
+    print_table(["roofline", "time"], times)
+    _say(*estimate.caveats, wording.step_time(estimate), wording.verdict(estimate))
+    if estimate.verdict != "fits":
+        print_table(
+            ["largest items", "memory"], ([name, format_bytes(size)] for name, size in memory.largest)
+        )
+
+
+def _print_search(search: Search) -> None:
+    _say("", "Search, by estimated step time", *wording.search_notes(search))
+    for place, candidate in enumerate(search.candidates, 1):
+        step, peak = candidate.estimate.times.step, candidate.estimate.memory.peak
+        why = wording.reason(candidate, search.candidates[0])
+        _say("", f"{place}. {wording.format_seconds(step)}, {format_bytes(peak)}; {why}")
+        _say(f"   {shlex.join(candidate.changes) or 'as it stands'}")
+    if search.candidates:
+        _say("", f"jaxlayout train {shlex.join(search.candidates[0].overrides)}")
+
+
+def _print_compiled(compiled: Compiled, of_candidate: bool) -> None:
+    subject = "The best candidate, compiled" if of_candidate else "Compiled"
+    _say("", f"{subject} with {compiled.backend}", wording.compiled_memory(compiled))
+    rows = (
+        [c["op"], ", ".join(c["axes"]), str(c["count"]), format_bytes(c["bytes"])]
+        for c in compiled.collectives
+    )
+    print_table(["collective", "axes", "times a step", "in all"], rows)
+    _say(*compiled.findings)

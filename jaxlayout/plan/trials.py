@@ -1,0 +1,116 @@
+"""Tries a run under other overrides, without tracing anything twice."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from jaxlayout.config.compose import load_config
+from jaxlayout.config.schema import Config, LayoutConfig
+from jaxlayout.plan.blocks import block_patterns
+from jaxlayout.plan.estimate import Estimate, estimate
+from jaxlayout.plan.hardware import Hardware
+from jaxlayout.plan.step import TracedStep, signature
+from jaxlayout.training.arrangement import Arrangement, arrange
+from jaxlayout.training.blueprint import Blueprint
+
+FULL, DOTS, NONE = "full", "dots_with_no_batch_dims_saveable", "none"
+_TRACE_COST = 5
+"""Tracing an operation takes about this many times as long as estimating it."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A mesh, and what else differs from the user's config. None keeps the config's own."""
+
+    mesh: Mapping[str, int]
+    preset: str | None = None
+    remat: str | None = None
+    accumulate: int | None = None
+    compute_dtype: str | None = None
+
+
+@dataclass
+class Trials:
+    blueprint: Blueprint
+    overrides: Sequence[str]
+    hardware: Hardware
+    effort: int = 0
+    """Operations and arrays handled so far: a measure of time that is the same on every machine."""
+    _rules: dict[Any, LayoutConfig] = field(default_factory=dict)
+    _blueprints: dict[Any, Blueprint] = field(default_factory=dict)
+    _steps: dict[Any, TracedStep] = field(default_factory=dict)
+
+    @property
+    def config(self) -> Config:
+        return self.blueprint.config
+
+    def arrange(self, choice: Choice) -> Arrangement:
+        blueprint = self._blueprint(choice)
+        self.effort += len(blueprint.leaves) + len(blueprint.modules)
+        return arrange(blueprint, choice.mesh, self.rules(choice))
+
+    def estimate(self, arrangement: Arrangement) -> Estimate:
+        key = signature(arrangement)
+        if key not in self._steps:
+            self._steps[key] = TracedStep(arrangement, self.hardware)
+            self.effort += _TRACE_COST * len(self._steps[key].graph.ops)
+        self.effort += len(self._steps[key].graph.ops)
+        return estimate(arrangement, self.hardware, self._steps[key])
+
+    def rules(self, choice: Choice) -> LayoutConfig:
+        """Composed from the very overrides that are printed, so that the two cannot differ."""
+        key = (choice.preset, choice.remat)
+        if key not in self._rules:
+            lines = self.command(Choice(self.config.mesh.axes, *key))
+            self._rules[key] = load_config(overrides=lines).layout if any(key) else self.config.layout
+        return self._rules[key]
+
+    def changes(self, choice: Choice) -> list[str]:
+        axes = self.config.mesh.axes
+        lines = [f"mesh.axes.{a}={size}" for a, size in choice.mesh.items() if size > 1 or axes[a] != size]
+        lines = [] if choice.mesh is axes else lines
+        lines += [f"layout={choice.preset}"] * bool(choice.preset)
+        own = {} if choice.preset else self.config.layout.remat
+        if choice.remat == NONE:
+            lines += [f"layout.remat.{name}=null" for name in own]
+        elif choice.remat and own:
+            changed = (name for name, rule in own.items() if (rule.policy or FULL) != choice.remat)
+            lines += [f"layout.remat.{name}.policy={choice.remat}" for name in changed]
+        elif choice.remat:
+            patterns = ",".join("'" + p.replace("'", "\\'") + "'" for p in self.remat_patterns())
+            lines.append(f"++layout.remat.blocks={{match:[{patterns}],policy:{choice.remat}}}")
+        lines += [f"train.accumulate={choice.accumulate}"] * bool(choice.accumulate)
+        return lines + [f"train.compute_dtype={choice.compute_dtype}"] * bool(choice.compute_dtype)
+
+    def command(self, choice: Choice) -> list[str]:
+        """All of `train`'s arguments: the user's own, less those that are replaced, then the changes."""
+        changes = {_key(line): line for line in self.changes(choice)}
+        lines = []
+        for line in self.overrides:
+            key = _key(line)
+            if key in changes and line.startswith("+"):
+                changes[key] = "++" + changes[key].lstrip("+")
+            preset_replaces = (
+                choice.preset and key.startswith("layout.") and not key.startswith("layout.logical")
+            )
+            if key not in changes and not preset_replaces:
+                # With ++, a line may also follow the command that it came from.
+                lines.append(re.sub(r"^\+(?=\w+\.)", "++", line))
+        return [*lines, *changes.values()]
+
+    def remat_patterns(self) -> list[str]:
+        own = [pattern for rule in self.config.layout.remat.values() for pattern in rule.match]
+        return own or block_patterns(self.blueprint)
+
+    def _blueprint(self, choice: Choice) -> Blueprint:
+        key = (choice.accumulate, choice.compute_dtype)
+        if any(key) and key not in self._blueprints:
+            changed: dict[str, Any] = {"accumulate": choice.accumulate, "compute_dtype": choice.compute_dtype}
+            train = replace(self.config.train, **{name: value for name, value in changed.items() if value})
+            self._blueprints[key] = Blueprint(replace(self.config, train=train))
+        return self._blueprints.get(key, self.blueprint)
+
+
+def _key(line: str) -> str:
+    return line.partition("=")[0].lstrip("+~")

@@ -1,0 +1,105 @@
+"""The sentences of a plan, which the terminal and the page share."""
+
+import shlex
+
+from jaxlayout.layout.record import format_bytes
+from jaxlayout.plan.advice import Remedy
+from jaxlayout.plan.compiled import Compiled
+from jaxlayout.plan.estimate import Estimate
+from jaxlayout.plan.search import Candidate, Search
+
+KINDS = {
+    "params": "parameters",
+    "optimizer": "optimizer state",
+    "gradients": "gradients",
+    "weight_copies": "gathered and cast weights",
+    "activations": "activations",
+}
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, size in (("s", 1), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.0f} {unit}" if seconds >= 100 * size else f"{seconds / size:.3g} {unit}"
+    return f"{seconds * 1e6:.3g} us" if seconds else "0"
+
+
+def verdict(estimate: Estimate) -> str:
+    peak, capacity = estimate.memory.peak, estimate.hardware.capacity
+    opening = {"fits": "It fits", "tight": "It is tight", "does not fit": "It does not fit"}[estimate.verdict]
+    doubt = " That is within the estimate's error: confirm it with --compile." * (estimate.verdict == "tight")
+    share = f"{format_bytes(peak)} of {format_bytes(capacity)} ({peak / capacity:.0%})"
+    return f"{opening}: an estimated {share}.{doubt}"
+
+
+def step_time(estimate: Estimate) -> str:
+    times = estimate.times
+    return f"Estimated step time: {format_seconds(times.step)} at peak rates, bound by {times.bound}."
+
+
+def time_parts(estimate: Estimate) -> dict[str, float]:
+    times = estimate.times
+    remat = f" ({estimate.recomputed:.0%} remat)" * (estimate.recomputed > 0.005)
+    return {
+        f"compute{remat}": times.compute,
+        "memory traffic": times.memory,
+        "weights on links (overlapped)": times.weights,
+        "activations on links (added)": times.activations,
+    }
+
+
+def remedy(option: Remedy) -> list[str]:
+    outcome = option.estimate.verdict + "; can change the run" * option.changes_run
+    return [shlex.join(option.overrides), format_bytes(option.estimate.memory.peak), outcome]
+
+
+def compiled_memory(compiled: Compiled) -> str:
+    opening = {"fits": "It fits. ", "does not fit": "It does not fit. ", None: ""}[compiled.verdict]
+    if compiled.peak_bytes is None or compiled.temp_bytes is None:
+        return opening.strip()
+    elsewhere = " Another backend's figures will differ." * (compiled.verdict is None)
+    peak, temp = format_bytes(compiled.peak_bytes), format_bytes(compiled.temp_bytes)
+    return f"{opening}Peak {peak} a device, of which temporaries {temp}.{elsewhere}"
+
+
+def reason(candidate: Candidate, best: Candidate) -> str:
+    """Why a candidate stands where it does."""
+    own, first = candidate.estimate.times, best.estimate.times
+    if candidate is best:
+        return f"fastest; bound by {own.bound}"
+    if candidate.rank[0] == best.rank[0]:
+        return "as fast, with more traffic" if candidate.rank[1] > best.rank[1] else "as fast, in more memory"
+    slower = f"{own.step / first.step - 1:.1%} slower"
+    if own.activations - first.activations >= (own.step - first.step) / 2:
+        return f"{slower}: waits for more activations on the links"
+    if own.weights > max(own.compute, own.memory):
+        return f"{slower}: compute cannot hide the weights' traffic"
+    if candidate.estimate.recomputed > best.estimate.recomputed + 0.005:
+        return f"{slower}: remat repeats more work"
+    return f"{slower}: more {'computation' if own.compute >= own.memory else 'memory traffic'} on each device"
+
+
+def search_notes(search: Search) -> list[str]:
+    counts, best = search.counts, search.candidates[0] if search.candidates else None
+    outcomes = {
+        "kept": "fit",
+        "large": "need too much memory",
+        "indivisible": "do not divide or do not match the model",
+        "slow": "put tensor parallelism on slow links",
+        "untried": "were not tried, to save time",
+    }
+    listed = ", ".join(f"{counts[key]} {text}" for key, text in outcomes.items() if counts[key])
+    notes = [f"Of {counts.total()} layouts, {listed}."]
+    if best and best.choice.accumulate:
+        notes.append(
+            "Nothing fits without more accumulation, which can change the run: each micro-batch has its own "
+            "dropout keys and batch statistics."
+        )
+    if best and best.estimate.verdict == "tight":
+        notes.append("None fits with room for the estimate's error. Confirm with --compile.")
+    if not best and search.smallest:
+        least = format_bytes(search.smallest.estimate.memory.peak)
+        notes.append(f"The smallest needs an estimated {least}: {shlex.join(search.smallest.changes)}")
+    if not best:
+        notes.append("Nothing fits. Use more devices, a smaller batch or sequence, or optimizer=adafactor.")
+    return notes
