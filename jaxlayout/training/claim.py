@@ -16,7 +16,7 @@ from jaxlayout.checkpoint.storage import PathLike
 from jaxlayout.errors import UserError, log
 from jaxlayout.training.processes import on_first
 
-_LOCK = ".lock"
+_LOCK = ".jaxlayout.lock"
 
 
 @contextlib.contextmanager

@@ -1,8 +1,9 @@
 """Evaluation: every example once, in order, with no padding."""
 
 import contextlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -36,13 +37,14 @@ class Evaluation:
 
     def __call__(self, state: Arrays, done: jax.Array) -> dict[str, np.ndarray]:
         """`eval_loss` and the loss's other metrics, or nothing if it is interrupted or has no data."""
-        totals: Counter = Counter()
+        totals: dict[str, Any] = defaultdict(float)
 
         def add(metrics: Arrays, rows: int) -> None:
             values = {name: np.asarray(value, np.float64) for name, value in metrics.items()}
             weight = values.pop("weight", np.float64(rows))
-            totals.update({name: np.where(weight > 0, value, 0) * weight for name, value in values.items()})
-            totals.update(weight=weight)
+            for name, value in values.items():
+                totals[name] += np.where(weight > 0, value, 0) * weight
+            totals["weight"] += weight
 
         starts = range(0, self.examples, self._size)
         waiting = None
@@ -59,7 +61,7 @@ class Evaluation:
                 waiting = launched
         if waiting:
             add(*waiting)
-        weight = totals.pop("weight", None)
+        weight = totals.pop("weight", 0.0)
         with np.errstate(invalid="ignore"):
             return {f"eval_{name}": total / weight for name, total in totals.items()}
 

@@ -81,7 +81,7 @@ class Loop:
         self.checkpoints.vouch()
         self.checkpoints.poll()
         self.watchers.advance(step)
-        if not (to_evaluate or due(step, self._config.train.log_every) or self.watchers.await_first_line):
+        if not (to_evaluate or due(step, self._config.train.log_every) or self.watchers.awaits_first_line):
             return
         values: dict[str, Any] = {**metrics, "seconds_per_step": self._clock.seconds_per_step(step)}
         if to_evaluate:

@@ -105,7 +105,7 @@ class RunFolder:
     def _stored_config(self) -> dict[str, Any]:
         try:
             node = yaml.safe_load((self.path / "config.yaml").read_bytes())
-        except (OSError, yaml.YAMLError, RecursionError):
+        except (OSError, ValueError, yaml.YAMLError, RecursionError):
             return {}
         return node if isinstance(node, dict) and {"format", "mesh", "layout", "prng"} <= node.keys() else {}
 

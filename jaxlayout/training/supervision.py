@@ -89,12 +89,17 @@ class _Supervisor:
         elif "gloo" in cause.lower():
             cause = f"Lost contact with another process. The same command resumes the run. ({error})"
             text = f"error: {cause}"
-        self._leave(status, text, lambda: self._post("failure", [self._process, status, cause]))
+        self._leave(status, text, cause)
 
     def close(self) -> None:
         if not self._client:
             return
-        self._closing.together(lambda: None, lambda _: [self._post(key, None) for key in ("stop", "failure")])
+
+        def dismiss_listeners(_: object) -> None:
+            self._post("stop", None)
+            self._post("failure", None)
+
+        self._closing.together(lambda: None, dismiss_listeners)
         for listener in self._listeners:
             listener.join()
 
@@ -140,19 +145,24 @@ class _Supervisor:
 
         return _in_background(listen)
 
-    def _leave(self, status: int, text: str, tell: Callable[[], None] = lambda: None) -> NoReturn:
+    def _leave(self, status: int, text: str, cause: str | None = None) -> NoReturn:
         self._leaving.acquire()  # For good: the first reason to leave is the one that counts.
         try:
             print(printable(text), file=sys.stderr, flush=True)
             self.stop.tidy()
             if self._client:
-                import jax
-
-                # Process 0 has to go last, or JAX aborts the others. A dead peer never says farewell.
-                farewell = _in_background(lambda: (tell(), jax.distributed.shutdown()))
-                farewell.join(min(_FAREWELL_SECONDS, self._config.distributed.timeout))
+                # The wait is bounded, since a dead peer never says farewell.
+                patience = min(_FAREWELL_SECONDS, self._config.distributed.timeout)
+                _in_background(self._farewell, status, cause).join(patience)
         finally:
             _exit(status)
+
+    def _farewell(self, status: int, cause: str | None) -> None:
+        import jax
+
+        if cause is not None:
+            self._post("failure", [self._process, status, cause])
+        jax.distributed.shutdown()  # Process 0 has to go last, or JAX aborts the others.
 
 
 def _in_background(job: Callable[..., Any], *arguments: Any) -> threading.Thread:

@@ -70,7 +70,7 @@ class Watchers(contextlib.ExitStack):
         self.callback(self._run.flush)
 
     @property
-    def await_first_line(self) -> bool:
+    def awaits_first_line(self) -> bool:
         return self._progress is not None and not self._run.logged_steps
 
     def advance(self, step: int) -> None:
@@ -99,7 +99,7 @@ def _bound_trackers(watch: WatchConfig) -> dict[str, functools.partial]:
 
 
 def _scalars(line: Mapping[str, Any]) -> dict[str, float]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in line.items():
         flat |= (
             {f"{name}/{n}": item for n, item in enumerate(value)}

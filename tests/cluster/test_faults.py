@@ -76,10 +76,10 @@ def test_old_checkpoints_go_before_the_next_save(begun):
 def test_a_finished_run_completes_the_removals_that_a_kill_cut_short(begun):
     shutil.copytree(begun / "checkpoints" / "4", begun / "checkpoints" / "2")
     (begun / "checkpoints" / f"1.0123abcd{storage.UNFINISHED}").mkdir()
-    (begun / ".lock").touch()
+    (begun / ".jaxlayout.lock").touch()
     runs.run(begun, *RUN, "train.steps=4", "train.eval_batches=0", "checkpoint.keep=1")
     assert [path.name for path in (begun / "checkpoints").iterdir()] == ["4"]
-    assert not (begun / ".lock").exists()
+    assert not (begun / ".jaxlayout.lock").exists()
 
 
 @pytest.mark.core
@@ -111,7 +111,7 @@ def test_another_config_keeps_the_files_of_a_run_with_no_checkpoint(begun):
 @pytest.mark.parametrize("stale_lock", [False, True])
 def test_a_refused_run_changes_nothing(begun, tmp_path, no_compiling, stale_lock):
     if stale_lock:
-        (begun / ".lock").touch()
+        (begun / ".jaxlayout.lock").touch()
     before = contents(tmp_path)
     with pytest.raises(UserError, match="another run"):
         runs.run(begun, *RUN, "prng.seed=1")

@@ -124,7 +124,7 @@ def test_one_process_s_mistake_ends_all_with_its_message(pair):
     assert "error: Process 1 stopped the run. Data item" in job.output(0)
     assert "error: Data item" in job.output(1)
     assert "Traceback" not in job.output(0) + job.output(1)
-    assert not (root / "spoilt" / ".lock").exists()
+    assert not (root / "spoilt" / ".jaxlayout.lock").exists()
 
 
 def test_sigterm_to_one_of_four_under_slurm(tmp_path, assert_undisturbed):

@@ -57,7 +57,7 @@ def test_a_second_ctrl_c_leaves_at_once_and_the_lock_with_it(tmp_path, assert_un
         job.until(lambda: "Press Ctrl-C again" in job.output())
         job.processes[0].send_signal(signal.SIGINT)
         job.expect(130)
-    assert folder.steps(run) == [] and (run / ".lock").exists()
+    assert folder.steps(run) == [] and (run / ".jaxlayout.lock").exists()
     before = signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)
     assert main(["train", RECIPE, *RUN, f"run_dir={run}"]) == 0
     assert before == (signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT))
