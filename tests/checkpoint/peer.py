@@ -7,7 +7,13 @@ from pathlib import Path
 import jax
 
 jax.config.update("jax_num_cpu_devices", 2)
-jax.distributed.initialize(sys.argv[1], 2, int(sys.argv[2]), coordinator_bind_address=sys.argv[1])
+jax.distributed.initialize(
+    sys.argv[1],
+    2,
+    int(sys.argv[2]),
+    coordinator_bind_address=sys.argv[1],
+    cluster_detection_method="deactivate",
+)
 
 from jaxlayout.checkpoint.reader import Reader  # noqa: E402
 from jaxlayout.checkpoint.restore import restore  # noqa: E402
