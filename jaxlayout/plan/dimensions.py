@@ -73,7 +73,7 @@ def _ragged_product(op: Op) -> list[Labels]:
 def _convolution(op: Op) -> list[Labels]:
     plain = op.params["feature_group_count"] == op.params["batch_group_count"] == 1
     summed = "in" if plain else None
-    names = [("batch", summed), ("out", summed), ("batch", "out")]
+    names: list[Labels] = [("batch", summed), ("out", summed), ("batch", "out")]
     if op.params["feature_group_count"] > 1:
         names[0] = ("batch", "out")
     elif not plain:  # The gradient of a grouped convolution's kernel.

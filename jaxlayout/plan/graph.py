@@ -38,8 +38,8 @@ class Loop:
 class Op:
     """One of JAX's primitives, or an edge of a loop.
 
-    `enter` starts a carry, and `take_slice` takes one slice of a scanned array. `leave` ends a carry, from its
-    new and its old value, and `collect` stacks the results. `barrier` makes a value exist.
+    `enter` starts a carry, and `take_slice` takes one slice of a scanned array. `leave` ends a carry,
+    from its new and its old value, and `collect` stacks the results. `barrier` makes a value exist.
     """
 
     name: str

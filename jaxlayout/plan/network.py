@@ -25,7 +25,7 @@ class Network:
         self.shape = hardware.slice_shape(count) if hardware.torus else (count,)
         self.places: dict[Factor, _Place] = {}
         free = list(self.shape)
-        for axis, size in reversed(mesh.items()):
+        for axis, size in reversed(list(mesh.items())):
             left = size // dcn.get(axis, 1)
             sides = [side for *_, side in sorted((n != left, -n, side) for side, n in enumerate(free))]
             for factor in reversed(factors_of(axis, size)):
@@ -45,7 +45,7 @@ class Network:
         inside, across = parts(near), parts(among) // parts(near)
         seconds = (1 - 1 / inside) / self._bandwidth(near) if near else 0.0
         if across > 1:
-            # Each device sends its own piece over the slow network, while the fast links share the pieces out.
+            # Each device sends its own piece over the slow network, and the fast links share the pieces out.
             slow = self.hardware.network_bandwidth or self.hardware.link_bandwidth
             seconds = max(seconds, (1 - 1 / across) / (inside * slow))
         return seconds

@@ -63,16 +63,17 @@ class _Partitioner:
         self.shards = {value: _shard(value, splits[value]) for value in specs.graph.inputs}
         self.share = Share(list(self.shards.values()))
         self.moved: dict[tuple[Value, Split, Loop | None], Shard] = {}
-        self.constants: set[Value] = set()
+        self.remade: set[Value] = set()
+        """Constants and broadcasts, of which each device makes the part that it needs."""
 
     def run(self) -> Share:
         for op in self.specs.graph.ops:
             for value in op.inputs:
                 if value not in self.shards:
                     self.shards[value] = _shard(value, self.splits[value])
-                    self.constants.add(value)
-            if op.name != "enter" and self.constants.issuperset(op.inputs):
-                self.constants.update(op.outputs)
+                    self.remade.add(value)
+            if op.name == "broadcast_in_dim" or (op.name != "enter" and self.remade.issuperset(op.inputs)):
+                self.remade.update(op.outputs)
             needed, made, summed, pieces = self._decide(op)
             carried = self._carried(op, needed)
             inputs = [
@@ -160,7 +161,7 @@ class _Partitioner:
         self.shards[value] = shard
         pairs = zip(shard.split, split, strict=True)
         leaving = frozenset(factor for old, new in pairs for factor in old if factor not in new)
-        if value in self.constants:  # Each device makes its own.
+        if value in self.remade:
             leaving = frozenset()
         if swapped := leaving & _all(split):
             shard = self._move("all-to-all", shard, replace(shard), swapped, op)

@@ -81,7 +81,7 @@ def _check_hardware(config: Config, hardware: Hardware) -> None:
 
 def _sizes(config: Config, hardware: Hardware | None) -> dict[str, int]:
     try:
-        return planned_sizes(config.mesh, hardware and hardware.devices)
+        return planned_sizes(config.mesh, hardware.devices if hardware else None)
     except UserError as error:
         if not hardware or "mesh.simulate" not in str(error):
             raise

@@ -72,7 +72,12 @@ class Specs:
         self.labels: dict[Op, list[Labels]] = {op: labels(op) for op in graph.ops if op.name != "reshape"}
         self.uses = Counter(value for op in graph.ops for value in op.inputs) + Counter(graph.outputs)
         self._touching: dict[Value, list[Op]] = {value: [] for value in graph.inputs}
+        self._before_broadcast: dict[Value, int] = {}
         for op in graph.ops:
+            if op.name == "broadcast_in_dim":
+                self._before_broadcast[op.outputs[0]] = self._before_broadcast.get(
+                    op.inputs[0], op.inputs[0].size
+                )
             for value in (*op.inputs, *op.outputs):
                 self._touching.setdefault(value, []).append(op)
 
@@ -118,12 +123,16 @@ class Specs:
             pairs = ((op.inputs[0], op.outputs[0]), (op.outputs[0], op.inputs[0]))
             return [(new, reshaped(splits[old], old.shape, new.shape)) for old, new in pairs]
         labelled = list(zip((*op.inputs, *op.outputs), self.labels[op], strict=True))
-        longest: dict[Hashable, tuple[Factor, ...]] = {}
+        agreed: dict[Hashable, tuple[Factor, ...]] = {}
+        claims: dict[Hashable, tuple[int, int]] = {}
         for value, names in labelled:
             for name, factors in zip(names, splits[value], strict=True):
-                if factors and name is not None and len(factors) > len(longest.get(name, ())):
-                    longest[name] = factors
-        return [(value, tuple(longest.get(name, ()) for name in names)) for value, names in labelled]
+                if factors and name is not None:
+                    # The value that would cost most to move has its way, and then the finer split.
+                    claim = (self._before_broadcast.get(value, value.size), len(factors))
+                    if claim > claims.get(name, (0, 0)):
+                        agreed[name], claims[name] = factors, claim
+        return [(value, tuple(agreed.get(name, ()) for name in names)) for value, names in labelled]
 
 
 def _grown(split: Split, offer: Split, shape: tuple[int, ...], open_dims: Sequence[int] | None) -> Split:

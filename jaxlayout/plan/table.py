@@ -55,7 +55,7 @@ def folded_arrays(layout: Layout) -> list[tuple[str, list[str]]]:
 def decided_by(array: Placement) -> str:
     remarks = [
         array.note,
-        array.memory != "device" and array.memory,
+        None if array.memory == "device" else array.memory,
         *(f"also {a}" for a in array.aliases[:2]),
     ]
     return "; ".join(filter(None, [array.rule, *remarks]))
@@ -76,7 +76,7 @@ def _array_rows(layout: Layout) -> Iterable[list[str]]:
 
 
 def _module_rows(arrangement: Arrangement) -> Iterable[list[str]]:
-    rows = {}
+    rows: dict[str, tuple[str, ...]] = {}
     for paths, output in arrangement.blueprint.modules.items():
         decision = output and arrangement.step.activation(paths, output.shape, Mistakes())
         spec = decision and ["any" if dim in decision.open_dims else e for dim, e in enumerate(decision.spec)]
