@@ -1,5 +1,5 @@
 # Llama 3 70B's shapes, for 64 accelerators of 80 GB. The data is made up, so that it can be planned at once:
-#   jaxlayout plan +recipe=llama-70b mesh.simulate=64
+#   jaxlayout plan +recipe=llama-70b --hardware h100-64
 # To train, choose real data: data=tokens data.path=FILES data.length=8192
 defaults:
   - layout: transformer
@@ -11,6 +11,9 @@ defaults:
 mesh:
   axes: {data: 1, fsdp: -1, tensor: 4}
 layout:
+  activations:
+    # What remat keeps of each layer is split over tensor too.
+    residual: {spec: ["${layout.batch}", [context, tensor], null]}
   remat:
     blocks: {match: "blocks/*", policy: full}
 model:

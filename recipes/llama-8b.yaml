@@ -1,5 +1,5 @@
 # Llama 3 8B's shapes, for 8 accelerators of 80 GB. The data is made up, so that it can be planned at once:
-#   jaxlayout plan +recipe=llama-8b mesh.simulate=8
+#   jaxlayout plan +recipe=llama-8b --hardware h100-8
 # To train, choose real data: data=tokens data.path=FILES data.length=8192
 defaults:
   - layout: transformer
@@ -33,4 +33,4 @@ optimizer:
     warmup_steps: 2000
     decay_steps: 100000
     end_value: 3e-5
-train: {steps: 100000, batch_size: 256, clip_norm: 1.0, compute_dtype: bfloat16, eval_every: 1000}
+train: {steps: 100000, batch_size: 64, clip_norm: 1.0, compute_dtype: bfloat16, eval_every: 1000}
