@@ -15,12 +15,12 @@ pytestmark = pytest.mark.core
 _threefry = jax.extend.random.threefry_prng_impl
 OWN = jax.extend.random.define_prng_impl(
     key_shape=(2,),
-    seed=lambda seed: _threefry.seed(seed)[::-1],
+    seed=lambda seed: ~_threefry.seed(seed),
     split=_threefry.split,
     random_bits=_threefry.random_bits,
     fold_in=_threefry.fold_in,
-    name="backwards",
-    tag="back",
+    name="inverted",
+    tag="inv",
 )
 IMPLS = [
     "threefry2x32",

@@ -121,7 +121,7 @@ def take_apart(module: nn.Module, loss: LossCall, keys: Keys) -> tuple[LinenAdap
 
 
 def _initialised(module: nn.Module, loss: LossCall, keys: Keys) -> Any:
-    """With a mesh in context, Linen takes the names in its boxes for mesh axes, so this starts without one."""
+    """With a mesh in context, Linen takes the names in its boxes for mesh axes. So start without one."""
     try:
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             return nn.init(loss, module)(dict(keys))

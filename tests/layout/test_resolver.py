@@ -131,7 +131,7 @@ SQUARE = {
 }
 
 
-def optimizer_specs(optimizer, **sections):
+def optimizer_specs(optimizer, /, **sections):
     leaves = [Leaf.of(f"params/layer/{name}", array) for name, array in SQUARE["layer"].items()]
     layout = resolve(
         leaves + optimizer_leaves(optimizer.init, SQUARE),

@@ -10,7 +10,10 @@ from jaxlayout.errors import UserError
 from tests.runs import losses, mesh, program, run
 
 COMMON = ["model.dropout=0.2", "train.clip_norm=0.5", "data.eval_examples=9", "+optimizer.momentum=0.9"]
-SCHEDULE = "{_target_:optax.warmup_cosine_decay_schedule,init_value:0.01,peak_value:0.1,warmup_steps:2,decay_steps:8}"
+SCHEDULE = (
+    "{_target_:optax.warmup_cosine_decay_schedule,"
+    "init_value:0.01,peak_value:0.1,warmup_steps:2,decay_steps:8}"
+)
 PEAKS, MOMENTA = [0.1, 0.2, 0.05, 0.3], [0.9, 0.5, 0.0, 0.7]
 
 
