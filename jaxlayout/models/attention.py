@@ -1,11 +1,9 @@
 """Causal self-attention with grouped queries, within documents."""
 
-from typing import Literal
-
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
+from jaxlayout.models import cudnn
 from jaxlayout.models.layers import linear
 from jaxlayout.models.rotary import Rotation, rotate
 
@@ -17,27 +15,13 @@ def require_kernel(model: str, kernel: str) -> None:
         raise ValueError(f"{model}: attention must be one of {', '.join(KERNELS)}, not {kernel!r}.")
 
 
-def _cudnn_obstacle(query: jax.Array, packed: bool) -> str | None:
-    _, length, _, head_dim = query.shape
-    if query.dtype not in (jnp.bfloat16, jnp.float16):
-        return f"it needs bfloat16 or float16, not {query.dtype} (set train.compute_dtype=bfloat16)"
-    if head_dim % 8 or head_dim > 128:
-        return f"it needs a head size that is a multiple of 8, up to 128, not {head_dim}"
-    if packed and length % 2:
-        return f"it needs packed rows of even length, not {length}"
-    device = jax.local_devices()[0]
-    if "NVIDIA" not in device.device_kind.upper() or float(device.compute_capability) < 8:
-        return f"it needs an NVIDIA GPU of the Ampere generation or later, not {device.device_kind}"
-    return None
-
-
-def choose_kernel(kernel: str, query: jax.Array, packed: bool) -> Literal["xla", "cudnn"]:
+def _uses_cudnn(kernel: str, query: jax.Array, packed: bool) -> bool:
     if kernel == "xla":
-        return "xla"
-    obstacle = _cudnn_obstacle(query, packed)
+        return False
+    obstacle = cudnn.obstacle(query, packed)
     if obstacle and kernel == "cudnn":
         raise ValueError(f"cuDNN's attention cannot run here: {obstacle}. Or set model.attention=auto.")
-    return "xla" if obstacle else "cudnn"
+    return not obstacle
 
 
 class CudnnInput(nnx.Module):
@@ -77,10 +61,9 @@ class Attention(nnx.Module):
         if rotation is not None:
             query, key = rotate(query, rotation), rotate(key, rotation)
         mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None, :]
-        kernel = choose_kernel(self.implementation, query, packed=mask is not None)
-        if kernel == "cudnn":
+        if _uses_cudnn(self.implementation, query, packed=mask is not None):
             query, key, value = map(self.cudnn_input, (query, key, value))
-        mixed = jax.nn.dot_product_attention(
-            query, key, value, mask=mask, is_causal=True, implementation=kernel
-        )
+            mixed = cudnn.attend(query, key, value, mask)
+        else:
+            mixed = jax.nn.dot_product_attention(query, key, value, mask=mask, is_causal=True)
         return self.out(mixed.reshape(*x.shape[:-1], -1))

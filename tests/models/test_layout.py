@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from jaxlayout.config.compose import load_config
-from jaxlayout.models import attention
 from jaxlayout.training.arrangement import arrange
 from jaxlayout.training.blueprint import Blueprint
 from tests import runs
@@ -92,11 +91,9 @@ def test_three_axes_at_once(model, axes):
     assert shares(model, **axes)[0] < 0.15
 
 
-def test_for_cudnn_context_splits_the_heads_instead(monkeypatch):
-    plain = jax.nn.dot_product_attention
+def test_for_cudnn_context_splits_the_heads_instead(request):
     one_device("gpt")
-    monkeypatch.setattr(attention, "choose_kernel", lambda *_, **__: "cudnn")
-    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *a, implementation, **k: plain(*a, **k))
+    request.getfixturevalue("plain_attention_as_cudnn")
     work, _, _, text = shares("gpt", context=2, tensor=2)
     assert work < 0.28
     assert re.search(r"f32\[4,(1,)*128,(1,)*128\]", text), "scores for whole sequences of one head"

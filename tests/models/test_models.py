@@ -1,3 +1,4 @@
+import functools
 import json
 
 import jax
@@ -8,7 +9,7 @@ from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxlayout.models import GPT, Llama
+from jaxlayout.models import GPT, Llama, cudnn
 from jaxlayout.models.layers import Embed
 from jaxlayout.models.ragged import grouped_matmul
 from tests.models import tiny
@@ -139,11 +140,28 @@ def test_bad_batches(kind):
         jax.eval_shape(lambda: tiny.build(kind, attention="cudnn")(tiny.tokens(1, 8)))
 
 
+def test_packed_rows_reach_cudnn_under_vmap(plain_attention_as_cudnn):
+    random = np.random.default_rng(0)
+    inputs, segments = tuple(tiny.draw(random, (3, 3, 2, 5, 2, 4))), tiny.pack([[2, 3], [4]], 5)["segments"]
+    mask = segments[:, None, :, None] == segments[:, None, None, :]
+
+    def results(attend):
+        return jax.jit(jax.vmap(jax.value_and_grad(lambda qkv: jnp.sin(attend(*qkv, mask=mask)).sum())))(
+            inputs
+        )
+
+    tiny.assert_close(
+        results(cudnn.attend), results(functools.partial(jax.nn.dot_product_attention, is_causal=True))
+    )
+
+
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="cuDNN needs a GPU")
 @pytest.mark.parametrize("mapped", [None, "examples", "members"])
 @pytest.mark.parametrize("packed", [False, True])
 def test_cudnn_is_as_close_to_float32_as_plain_attention(packed, mapped):
     batch = tiny.pack([[40, 50, 30], [128], [1, 99]], 128) if packed else tiny.batch_of(3, 128)
+
+    calls = {}
 
     def gradients(kernel, dtype):
         loss, state = tiny.loss_function(tiny.build("llama", width=64, attention=kernel))
@@ -160,9 +178,10 @@ def test_cudnn_is_as_close_to_float32_as_plain_attention(packed, mapped):
                 (jax.tree.map(lambda x: jnp.stack([x, -x]), state), batch),
             )
         compiled = jax.jit(function).lower(*arguments).compile()
-        assert ("cudnn$fmha" in compiled.as_text()) == (kernel == "auto")
+        calls[kernel] = compiled.as_text().count('custom_call_target="__cudnn$fmha')
         return np.concatenate([np.ravel(x) for x in jax.tree.leaves(compiled(*arguments))])
 
     exact = gradients("xla", jnp.float32)
     plain, fused = (np.linalg.norm(gradients(kernel, jnp.bfloat16) - exact) for kernel in ("xla", "auto"))
     assert fused < 1.5 * plain < 0.05 * np.linalg.norm(exact)
+    assert calls == {"xla": 0, "auto": 2}, "one forward and one backward"
