@@ -27,6 +27,8 @@ class Memory:
     kinds: dict[str, int]
     """Bytes of each kind at the moment of the peak."""
     largest: list[tuple[str, int]]
+    all_gradients: int
+    """The peak may come before every gradient exists."""
 
     @property
     def peak(self) -> int:
@@ -139,7 +141,8 @@ def _takes_cudnn(arrangement: Arrangement) -> bool:
 
 def _memory(arrangement: Arrangement, step: TracedStep, share: Share, buffers: list[Buffer]) -> Memory:
     kinds, items = dict.fromkeys(KINDS, 0), Counter[str]()
-    arrays = {path: a for path, a in arrangement.layout.arrays.items() if a.memory == "device"}
+    placed = arrangement.layout.arrays
+    arrays = {path: a for path, a in placed.items() if a.memory == "device"}
     for array in arrays.values():
         kinds["optimizer" if array.group == "optimizer" else "params"] += array.shard_bytes
     for label, paths in fold({path: array.shape for path, array in arrays.items()}).items():
@@ -153,7 +156,9 @@ def _memory(arrangement: Arrangement, step: TracedStep, share: Share, buffers: l
         )
         name = "attention scores" if value in step.scores else kind.replace("_", " ")
         items[f"{name}, {value.dtype} {shape}"] += buffer.bytes
-    return Memory(kinds, items.most_common(5))
+    return Memory(
+        kinds, items.most_common(5), sum(placed[path].shard_bytes for path in arrangement.blueprint.trained)
+    )
 
 
 def _traffic(

@@ -64,7 +64,7 @@ def _estimate(estimate: Estimate) -> dict[str, Any]:
         "hardware": printable(estimate.hardware.name),
         "capacity": estimate.hardware.capacity,
         "verdict": [estimate.verdict, wording.verdict(estimate)],
-        "memory": [[wording.KINDS[kind], size] for kind, size in estimate.memory.kinds.items()],
+        "memory": wording.memory_parts(estimate),
         "largest": [] if estimate.verdict == "fits" else estimate.memory.largest,
         "traffic": [[axis, sent["weights"], sent["activations"]] for axis, sent in estimate.traffic.items()],
         "step": wording.step_time(estimate),

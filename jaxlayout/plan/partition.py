@@ -138,9 +138,11 @@ class _Partitioner:
         return partial[0].unsummed if passes else frozenset()
 
     def _accumulates(self, op: Op | None) -> bool:
-        """Whether `op` adds to a loop's running total."""
+        """Whether `op` adds to a loop's running total, which nothing else in the loop reads."""
         end = op and op.name in ("add", "add_any") and self.specs.consumer(op.outputs[0])
-        return bool(op and end and end.name == "leave" and end.inputs[1] in op.inputs)
+        if not op or not end or end.name != "leave":
+            return False
+        return end.inputs[1] in op.inputs and self.specs.uses[end.inputs[1]] == 2
 
     def _fetch(self, value: Value, split: Split, op: Op) -> Shard:
         shard = self.shards[value]

@@ -30,11 +30,11 @@ class Candidate:
     overrides: list[str]
 
     @property
-    def rank(self) -> tuple[float, float, int, int]:
-        """Times that agree to three digits are a tie, which the one with less traffic wins."""
+    def rank(self) -> tuple[float, float, bool, int]:
+        """Times that agree to three digits are a tie, settled by traffic, then remat, then memory."""
         times = self.estimate.times
         step, traffic = (float(f"{seconds:.3g}") for seconds in (times.step, times.communication))
-        return step, traffic, self.estimate.memory.peak, len(self.changes)
+        return step, traffic, bool(self.arrangement.step.rules.remat), self.estimate.memory.peak
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -36,7 +36,7 @@ def _say(*lines: str) -> None:
 def _print_estimate(estimate: Estimate) -> None:
     hardware, memory = estimate.hardware, estimate.memory
     _say("", f"Estimates for one of the {hardware.devices} devices of {hardware.name}, from the traced step")
-    rows = [[wording.KINDS[kind], format_bytes(size)] for kind, size in memory.kinds.items()]
+    rows = [[part, format_bytes(size)] for part, size in wording.memory_parts(estimate)]
     print_table(["at the peak", "memory"], rows)
     traffic = [[axis, *map(format_bytes, sent.values())] for axis, sent in estimate.traffic.items()]
     print_table(["sent in a step along", "weights and gradients", "activations"], traffic)

@@ -78,7 +78,7 @@ class Trials:
             changed = (name for name, rule in own.items() if (rule.policy or FULL) != choice.remat)
             lines += [f"layout.remat.{name}.policy={choice.remat}" for name in changed]
         elif choice.remat:
-            patterns = ",".join("'" + p.replace("'", "\\'") + "'" for p in self.remat_patterns())
+            patterns = ",".join('"' + p.replace('"', '\\"') + '"' for p in self.remat_patterns())
             lines.append(f"++layout.remat.blocks={{match:[{patterns}],policy:{choice.remat}}}")
         lines += [f"train.accumulate={choice.accumulate}"] * bool(choice.accumulate)
         return lines + [f"train.compute_dtype={choice.compute_dtype}"] * bool(choice.compute_dtype)

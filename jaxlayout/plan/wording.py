@@ -32,6 +32,13 @@ def verdict(estimate: Estimate) -> str:
     return f"{opening}: an estimated {share}.{doubt}"
 
 
+def memory_parts(estimate: Estimate) -> list[tuple[str, int]]:
+    names, gradients = dict(KINDS), estimate.memory.all_gradients
+    if estimate.memory.kinds["gradients"] < gradients:
+        names["gradients"] += f" (of {format_bytes(gradients)} in all)"
+    return [(names[kind], size) for kind, size in estimate.memory.kinds.items()]
+
+
 def step_time(estimate: Estimate) -> str:
     times = estimate.times
     return f"Estimated step time: {format_seconds(times.step)} at peak rates, bound by {times.bound}."
@@ -68,7 +75,8 @@ def reason(candidate: Candidate, best: Candidate) -> str:
     if candidate is best:
         return f"fastest; bound by {own.bound}"
     if candidate.rank[0] == best.rank[0]:
-        return "as fast, with more traffic" if candidate.rank[1] > best.rank[1] else "as fast, in more memory"
+        costs = zip(("more traffic", "remat", "more memory"), candidate.rank[1:], best.rank[1:], strict=True)
+        return "as fast" + next((f", with {cost}" for cost, this, that in costs if this > that), "")
     slower = f"{own.step / first.step - 1:.1%} slower"
     if own.activations - first.activations >= (own.step - first.step) / 2:
         return f"{slower}: waits for more activations on the links"

@@ -1,0 +1,146 @@
+"""Estimates against sums done by hand, and against the compiler."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxlayout.plan.flops import model_flops
+from jaxlayout.plan.specs import factors_of, parts, reshaped
+from tests.plan.plans import STACK, hardware_file, output, plan
+from tests.runs import mesh, program
+
+REMAT = "+layout.remat.layer={match:layer}"
+WEIGHTS = 3 * 2 * 64 * 256
+TOKENS = 16 * 8
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("overrides", [[], [REMAT], ["train.accumulate=2"]])
+def test_model_flops_are_six_for_each_weight_and_token(overrides):
+    traced = program(*mesh(fsdp=2), *overrides, recipe=STACK.partition("=")[2]).trace_step()
+    assert model_flops(traced) == 6 * WEIGHTS * TOKENS
+
+
+def test_a_convolutions_flops_are_the_compilers():
+    def convolve(x, kernel):
+        return jax.lax.conv_general_dilated(x, kernel, (2, 1), "VALID", feature_group_count=2)
+
+    traced = jax.jit(convolve).trace(jnp.ones((2, 6, 9, 9)), jnp.ones((4, 3, 3, 3)))
+    assert model_flops(traced) == traced.lower().cost_analysis()["flops"]
+
+
+@pytest.mark.core
+def test_traffic_by_hand():
+    def traffic(*overrides):
+        return plan(STACK, *overrides, "--hardware", "h100-8")["estimate"]["traffic_bytes"]
+
+    # FSDP gathers twice and scatters once. Data parallelism scatters and gathers the gradients.
+    assert traffic()["fsdp"]["weights"] == 3 * 4 * WEIGHTS * 7 // 8
+    assert traffic("mesh.axes.data=8")["data"]["weights"] == 2 * 4 * WEIGHTS * 7 // 8
+    # A layer sums its output, and its input's gradient.
+    assert traffic("mesh.axes.tensor=8")["tensor"] == {
+        "weights": 0,
+        "activations": 3 * 2 * 2 * 4 * TOKENS * 56,
+    }
+
+
+def test_a_transformers_traffic_is_what_the_compiler_emits():
+    llama = ["model=llama", "layout=transformer", "loss=next_token", "data=synthetic", "optimizer=sgd"]
+    found = plan(
+        *llama,
+        "model.scan=true",
+        "model.vocab_size=512",
+        *mesh(data=2, tensor=2),
+        "--hardware",
+        "h100-4",
+        "--compile",
+    )
+    for axis in ("data", "tensor"):
+        emitted = [c for c in found["compiled"]["collectives"] if c["axes"] == [axis]]
+        assert {collective["op"] for collective in emitted} == {"all-reduce"}
+        estimated = sum(found["estimate"]["traffic_bytes"][axis].values())
+        # The CPU compiler sums q's, k's and v's gradients apart, where the TPU's and the estimate sum once.
+        slack = 3 * 4 * (16 * 128 * 256 * 4) * (axis == "tensor")
+        assert estimated + slack == pytest.approx(
+            sum(collective["bytes"] for collective in emitted), rel=0.02
+        )
+
+
+def test_remat_keeps_one_input_for_each_layer():
+    def activations(layers, *overrides):
+        found = plan(STACK, f"model.layers={layers}", "data.length=512", *overrides, "--hardware", "v5e-8")
+        return found["estimate"]["memory_bytes"]["activations"]
+
+    residual = 2 * 512 * 64 * 4
+    assert activations(30, REMAT) - activations(20, REMAT) == pytest.approx(10 * residual * 1.1, rel=0.001)
+    assert activations(30) - activations(20) >= 10 * 5 * residual
+
+
+def test_any_operation_can_be_estimated():
+    text = output(STACK, "model._target_=tests.plan.models.Unusual", "layout=fsdp", "--hardware", "v5e-8")
+    assert "A while loop is counted as one iteration." in text and "It fits: an estimated" in text
+
+
+def test_on_a_gpu_the_built_in_attention_stores_no_scores():
+    def activations(kernel):
+        model = [
+            "model.layers=2",
+            "model.width=256",
+            "model.heads=8",
+            "model.mlp_width=256",
+            "model.vocab_size=256",
+        ]
+        found = plan(
+            "+recipe=llama-8b",
+            *model,
+            f"model.attention={kernel}",
+            "train.batch_size=8",
+            "--hardware",
+            "h100-8",
+        )
+        return found["estimate"]["memory_bytes"]["activations"]
+
+    scores = 8 * 8192**2 * 4
+    assert activations("xla") > scores > 10 * activations("auto")
+
+
+def test_what_does_not_fit_names_its_largest_items_and_overrides_that_help(tmp_path):
+    run = [
+        STACK,
+        "model.layers=32",
+        "data.length=4096",
+        "--hardware",
+        hardware_file(tmp_path, memory_gib=0.25),
+    ]
+    text = output(*run)
+    assert "It does not fit" in text and "activations, float32 32 x 2 x 4096 x 256" in text
+    remedy = '++layout.remat.blocks={match:["layer"],policy:full}'
+    assert "train.accumulate=2" in text and remedy in text
+    assert plan(*run, remedy)["estimate"]["verdict"] == "fits"
+
+
+@pytest.mark.core
+@given(st.lists(st.sampled_from([1, 2, 3, 4, 6]), min_size=1, max_size=4), st.data())
+def test_a_reshape_leaves_each_element_on_its_device(old, data):
+    new = data.draw(st.permutations([f.size for f in factors_of("", math.prod(old))] + [1]))
+    cut = data.draw(st.integers(0, len(new)))
+    new = (math.prod(new[:cut]), *new[cut:])
+    counts = [data.draw(st.sampled_from([n for n in range(1, size + 1) if size % n == 0])) for size in old]
+    split = tuple(factors_of(f"axis{dim}", count) for dim, count in enumerate(counts))
+
+    def owners(shape, split):
+        places = np.unravel_index(np.arange(math.prod(shape)), shape)
+        return {
+            factor: (place // (size // parts(factors[: depth + 1])) % factor.size).tolist()
+            for place, size, factors in zip(places, shape, split, strict=True)
+            for depth, factor in enumerate(factors)
+        }
+
+    before, after = owners(old, split), owners(new, reshaped(split, tuple(old), new))
+    assert after == {factor: before[factor] for factor in after}
+    assert reshaped(split, tuple(old), tuple(old)) == split

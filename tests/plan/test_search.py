@@ -1,0 +1,88 @@
+import pytest
+
+from jaxlayout.cli.main import main
+from jaxlayout.config.compose import load_config
+from jaxlayout.plan import report, search
+from jaxlayout.plan.compiled import Compiled
+from tests.plan.plans import STACK, hardware_file, output, plan
+from tests.runs import metrics
+
+WIDE = [STACK, "model.width=8192", "model.layers=8", "train.compute_dtype=bfloat16", "train.batch_size=64"]
+ONLY_FSDP = [
+    "layout.batch=[fsdp]",
+    "layout.params.up.spec=[...,fsdp,null]",
+    "layout.params.down.spec=[...,fsdp]",
+]
+
+
+@pytest.fixture
+def own_layout_only(monkeypatch):
+    """Composing every preset is most of a small search's time."""
+    monkeypatch.setattr(search, "options", lambda _: [])
+
+
+def best(found):
+    return load_config(overrides=found["candidates"][0]["overrides"])
+
+
+@pytest.mark.parametrize(("tokens", "bound"), [(800, "communication"), (900, "compute")])
+def test_fsdp_turns_at_the_books_threshold(tokens, bound):
+    """The book "How to Scale Your Model" derives 2,550 tokens a v5p chip, divided by the 3 axes in use."""
+    assert plan(*WIDE, f"data.length={tokens}", "--hardware", "v5p-128")["estimate"]["bound"] == bound
+
+
+@pytest.mark.parametrize(("tokens", "mixes"), [(400, True), (1000, False)])
+def test_the_search_adds_tensor_parallelism_only_below_it(tokens, mixes, own_layout_only):
+    found = plan(*WIDE, "layout.batch=[fsdp]", f"data.length={tokens}", "--hardware", "v5p-128", "--search")
+    assert (best(found).mesh.axes["tensor"] > 1) == mixes
+    assert not best(found).layout.remat
+
+
+def test_candidates_are_ranked_and_plan_and_train_as_they_stand(tmp_path):
+    given = [STACK, "+layout.remat.layer={match:layer}", "mesh.simulate=2", "mesh.axes.fsdp=2"]
+    rack = hardware_file(tmp_path, devices=2)
+    candidates = plan(*given, "--hardware", rack, "--search")["candidates"]
+    assert [c["step_seconds"] for c in candidates] == sorted(c["step_seconds"] for c in candidates)
+    assert len({tuple(c["overrides"]) for c in candidates}) == len(candidates) == 5
+    for candidate in candidates:
+        assert candidate.keys() == {"overrides", "peak_bytes", "step_seconds"}
+        again = plan(*candidate["overrides"], "--hardware", rack)["estimate"]
+        assert again["peak_bytes"] == candidate["peak_bytes"]
+        assert load_config(overrides=[*given, *candidate["overrides"]]).mesh.simulate == 2
+    assert main(["train", *candidates[0]["overrides"], f"run_dir={tmp_path / 'run'}"]) == 0
+    assert metrics(tmp_path / "run")[-1]["step"] == 1
+
+
+def test_tensor_parallelism_stays_within_a_host(tmp_path, own_layout_only):
+    # Across hosts it would be the fastest by far, with so few tokens.
+    rack = hardware_file(tmp_path, domain=2, network_bandwidth=1e10)
+    found = plan(STACK, "layout.batch=[fsdp]", "data.length=1", "--hardware", rack, "--search")
+    assert max(load_config(overrides=c["overrides"]).mesh.axes["tensor"] for c in found["candidates"]) == 2
+
+
+def test_remat_and_then_accumulation_come_only_when_needed(tmp_path, own_layout_only):
+    def searched(gib):
+        rack = hardware_file(tmp_path, devices=2, memory_gib=gib)
+        return output(
+            STACK, *ONLY_FSDP, "model.layers=32", "data.length=1024", "--hardware", rack, "--search"
+        )
+
+    roomy, small, tiny, hopeless = map(searched, (4, 0.2, 0.06, 0.001))
+    assert "remat" not in roomy.splitlines()[-1] and "accumulat" not in roomy
+    assert "remat" in small.splitlines()[-1] and "accumulat" not in small
+    assert "train.accumulate=" in tiny.splitlines()[-1] and "can change the run" in tiny
+    assert "Nothing fits." in hopeless
+
+
+def test_a_mesh_that_does_not_suit_the_hardware_is_searched_from(tmp_path, own_layout_only, capsys):
+    found = plan(STACK, *ONLY_FSDP, "mesh.axes.fsdp=3", "--hardware", hardware_file(tmp_path), "--search")
+    assert found["mesh"]["fsdp"] == 8 and "The layout shown is the search's" in capsys.readouterr().err
+
+
+def test_a_candidate_that_the_compiler_refuses_gives_way(tmp_path, own_layout_only, monkeypatch):
+    arguments = [STACK, *ONLY_FSDP, "--hardware", hardware_file(tmp_path, devices=2), "--search"]
+    _, *rest = plan(*arguments)["candidates"]
+    answers = [report.compile_plan, lambda *_: Compiled("", "does not fit", None, None)]
+    monkeypatch.setattr(report, "compile_plan", lambda *given: answers.pop()(*given))
+    found = plan(*arguments, "--compile")
+    assert found["candidates"] == rest and found["compiled"]["temp_bytes"] > 0
