@@ -48,7 +48,7 @@ def _mapped_as_rows(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _with_pullback(query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array) -> tuple[Any, ...]:
-    return jax.vjp(lambda *inputs: _kernel(*inputs, mask), query, key, value)
+    return jax.vjp(lambda q, k, v: _kernel(q, k, v, mask), query, key, value)
 
 
 # Both passes make the same forward call, so that the compiler can run it once.

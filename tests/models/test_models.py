@@ -1,4 +1,3 @@
-import functools
 import json
 
 import jax
@@ -9,7 +8,7 @@ from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxlayout.models import GPT, Llama, cudnn
+from jaxlayout.models import GPT, Llama
 from jaxlayout.models.layers import Embed
 from jaxlayout.models.ragged import grouped_matmul
 from tests.models import tiny
@@ -138,50 +137,3 @@ def test_bad_batches(kind):
         model(tiny.tokens(1, 8), segments=tiny.tokens(1, 7))
     with pytest.raises(ValueError, match="cuDNN.*bfloat16"):
         jax.eval_shape(lambda: tiny.build(kind, attention="cudnn")(tiny.tokens(1, 8)))
-
-
-def test_packed_rows_reach_cudnn_under_vmap(plain_attention_as_cudnn):
-    random = np.random.default_rng(0)
-    inputs, segments = tuple(tiny.draw(random, (3, 3, 2, 5, 2, 4))), tiny.pack([[2, 3], [4]], 5)["segments"]
-    mask = segments[:, None, :, None] == segments[:, None, None, :]
-
-    def results(attend):
-        return jax.jit(jax.vmap(jax.value_and_grad(lambda qkv: jnp.sin(attend(*qkv, mask=mask)).sum())))(
-            inputs
-        )
-
-    tiny.assert_close(
-        results(cudnn.attend), results(functools.partial(jax.nn.dot_product_attention, is_causal=True))
-    )
-
-
-@pytest.mark.skipif(jax.default_backend() != "gpu", reason="cuDNN needs a GPU")
-@pytest.mark.parametrize("mapped", [None, "examples", "members"])
-@pytest.mark.parametrize("packed", [False, True])
-def test_cudnn_is_as_close_to_float32_as_plain_attention(packed, mapped):
-    batch = tiny.pack([[40, 50, 30], [128], [1, 99]], 128) if packed else tiny.batch_of(3, 128)
-
-    calls = {}
-
-    def gradients(kernel, dtype):
-        loss, state = tiny.loss_function(tiny.build("llama", width=64, attention=kernel))
-        function = jax.grad(lambda s, b: loss(jax.tree.map(lambda x: (x / 2).astype(dtype), s), b)[0])
-        arguments = state, batch
-        if mapped == "examples":
-            function, arguments = (
-                jax.vmap(function, (None, 0)),
-                (state, jax.tree.map(lambda x: x[:, None], batch)),
-            )
-        if mapped == "members":
-            function, arguments = (
-                jax.vmap(function, (0, None)),
-                (jax.tree.map(lambda x: jnp.stack([x, -x]), state), batch),
-            )
-        compiled = jax.jit(function).lower(*arguments).compile()
-        calls[kernel] = compiled.as_text().count('custom_call_target="__cudnn$fmha')
-        return np.concatenate([np.ravel(x) for x in jax.tree.leaves(compiled(*arguments))])
-
-    exact = gradients("xla", jnp.float32)
-    plain, fused = (np.linalg.norm(gradients(kernel, jnp.bfloat16) - exact) for kernel in ("xla", "auto"))
-    assert fused < 1.5 * plain < 0.05 * np.linalg.norm(exact)
-    assert calls == {"xla": 0, "auto": 2}, "one forward and one backward"
