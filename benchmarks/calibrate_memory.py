@@ -55,11 +55,21 @@ HELD_OUT = [
     ("experts", 1024, 8, 2048, 16, "v4-16", "data=4 tensor=2", True),
     ("experts", 2048, 4, 512, 32, "v6e-8", "fsdp=4 tensor=2", False),
 ]
+# The built-in recipes at full size, which were also compared only afterwards.
+RECIPES = {
+    "r1": ("llama-8b", 4096, 32, 8192, 64, "v5p-32", "fsdp=16", True),
+    "r2": ("llama-70b", 8192, 80, 8192, 64, "v5p-256", "fsdp=32 tensor=4", True),
+}
 CASES = {f"t{n}": case for n, case in enumerate(TUNING, 1)} | {f"h{n}": c for n, c in enumerate(HELD_OUT, 1)}
+
+CASES |= RECIPES
 
 
 def overrides(case):
     model, width, layers, length, batch, _, mesh, remat = case
+    axes = [f"mesh.axes.{axis}" for axis in ["data=1", *mesh.split()]]
+    if case in RECIPES.values():
+        return [f"+recipe={model}", f"train.batch_size={batch}", *axes]
     if model == "gpt":
         shape = {"heads": width // 64, "vocab_size": 50304, "context": length}
     else:
@@ -73,7 +83,7 @@ def overrides(case):
         *(f"model.{key}={value}" for key, value in (shape | {"width": width, "layers": layers}).items()),
         *["train.clip_norm=1", "train.compute_dtype=bfloat16", f"train.batch_size={batch}"],
         f"data.length={length}",
-        *(f"mesh.axes.{axis}" for axis in ["data=1", *mesh.split()]),
+        *axes,
         *(["+layout.remat.blocks={match:'blocks/*'}"] if remat else []),
     ]
 

@@ -1,7 +1,6 @@
 """What the compiler itself says about a step: its memory, its collectives and its complaints."""
 
 import contextlib
-import math
 import os
 import re
 import sys
@@ -17,6 +16,7 @@ from jaxlayout.plan.backend import Backend
 from jaxlayout.plan.blocks import block_patterns
 from jaxlayout.plan.hardware import Hardware
 from jaxlayout.plan.hlo import Collective, collectives
+from jaxlayout.plan.step import outline
 from jaxlayout.training.arrangement import Arrangement
 from jaxlayout.training.program import Program
 
@@ -131,8 +131,11 @@ def _activation_findings(found: list[Collective], arrangement: Arrangement) -> l
             for n, a in zip(array.shape, step.in_use(array.spec, arrangement.inputs), strict=True)
         ]
         shapes = (array.shape, array.shard_shape, used)
-        weights |= {math.prod(shape[start:]) for shape in shapes for start in (0, 1)}
+        weights |= {outline(shape[start:]) for shape in shapes for start in (0, 1)}
     meant = {"expert", *(a for field in arrangement.inputs.values() for axes in field.spec[1:] for a in axes)}
+    specs = (rule.spec or () for rule in step.rules.activations.values())
+    meant |= {axis for spec in specs for axes in spec if isinstance(axes, tuple) for axis in axes}
+    meant -= set(step.batch_axes) - {"expert"}
     suspects: dict[tuple[str, tuple[str, ...], tuple[int, ...]], int] = {}
     for one in found:
         sums = one.op in ("all-reduce", "reduce-scatter")
@@ -141,8 +144,8 @@ def _activation_findings(found: list[Collective], arrangement: Arrangement) -> l
         if meant.issuperset(one.axes) or (expected and not set(one.axes) & set(step.batch_axes)):
             continue
         for shape, size in one.arrays:
-            padded_gradient = expected and sum(n > 1 for n in shape) < 3
-            if math.prod(shape) not in weights and one.op != "reduce-scatter" and not padded_gradient:
+            padded_gradient = expected and len(outline(shape)) < 3
+            if outline(shape) not in weights and one.op != "reduce-scatter" and not padded_gradient:
                 key = (one.op, one.axes, shape)
                 suspects[key] = suspects.get(key, 0) + size * one.count
     total = sum(suspects.values())

@@ -10,7 +10,7 @@ from typing import Any
 from jaxlayout.config.recipes import options
 from jaxlayout.config.schema import LayoutConfig
 from jaxlayout.errors import UserError
-from jaxlayout.plan.estimate import Estimate
+from jaxlayout.plan.estimate import Estimate, Memory
 from jaxlayout.plan.network import Network
 from jaxlayout.plan.trials import DOTS, FULL, NONE, Choice, Trials
 from jaxlayout.training.arrangement import Arrangement
@@ -48,24 +48,35 @@ class Candidate:
 class Search:
     trials: Trials
     candidates: list[Candidate] = field(default_factory=list)
-    smallest: Candidate | None = None
-    """The one that needs the least memory, whether or not it fits."""
+    tried: list[Candidate] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
-    first_mistake: str = ""
+
+    @property
+    def smallest(self) -> Candidate | None:
+        """The one that needs the least memory, whether or not it fits."""
+        return min(self.tried, key=lambda candidate: candidate.estimate.memory.peak, default=None)
 
     def run(self) -> "Search":
         train, saving = self.trials.config.train, FULL if self.trials.remat_patterns() else None
         choices = [replace(choice, remat=saving) for choice in self._distinct(self._choices())]
         found = self._try(choices)
+        sized = [(candidate.choice, candidate.estimate.memory) for candidate in self.tried]
         for accumulate in _divisors(train.batch_size):
-            if not found and accumulate > train.accumulate:
-                found = self._try([replace(choice, accumulate=accumulate) for choice in choices])
+            enough = any(c.estimate.verdict == "fits" or not c.choice.accumulate for c in found)
+            if not enough and accumulate > train.accumulate:
+                hopeful = [choice for choice, memory in sized if self._could_fit(memory, accumulate)]
+                found += self._try([replace(choice, accumulate=accumulate) for choice in hopeful])
         # Less remat is faster but larger, so it is tried only on the best of what fits with the most.
         best = sorted(found, key=lambda candidate: candidate.rank)[: _REFINED if saving else 0]
         found += self._try([replace(c.choice, remat=remat) for c in best for remat in (NONE, DOTS)], always=2)
         safe = [candidate for candidate in found if candidate.estimate.verdict == "fits"]
         self.candidates = sorted(safe or found, key=lambda candidate: candidate.rank)[:SHOWN]
         return self
+
+    def _could_fit(self, memory: Memory, accumulate: int) -> bool:
+        """At best, micro-batches shrink every activation and add nothing."""
+        saved = memory.kinds["activations"] * (1 - self.trials.config.train.accumulate / accumulate)
+        return memory.peak - saved <= self.trials.hardware.capacity
 
     def _choices(self) -> list[Choice]:
         """The plainest meshes first, in case the search has to stop early."""
@@ -95,9 +106,8 @@ class Search:
                 continue
             try:
                 arrangement = self.trials.arrange(choice)
-            except UserError as error:
+            except UserError:
                 self.counts["indivisible"] += 1
-                self.first_mistake = self.first_mistake or str(error)
                 continue
             layout, inputs = arrangement.layout, arrangement.inputs.values()
             data_axes = {axis for field in inputs for axes in field.spec for axis in axes}
@@ -125,15 +135,13 @@ class Search:
             try:
                 arrangement = self.trials.arrange(choice)
                 estimate = self.trials.estimate(arrangement)
-            except UserError as error:
+            except UserError:
                 self.counts["indivisible"] += 1
-                self.first_mistake = self.first_mistake or str(error)
                 continue
             candidate = Candidate(
                 choice, arrangement, estimate, self.trials.changes(choice), self.trials.command(choice)
             )
-            if not self.smallest or estimate.memory.peak < self.smallest.estimate.memory.peak:
-                self.smallest = candidate
+            self.tried.append(candidate)
             self.counts["large" if estimate.verdict == "does not fit" else "kept"] += 1
             found += [candidate] * (estimate.verdict != "does not fit")
         return found

@@ -1,5 +1,6 @@
 """A run's traced step, with what each of its values is. One trace serves every mesh with the same specs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -37,14 +38,14 @@ class TracedStep:
             if op.name == "enter" or not self._from_batch.isdisjoint(op.inputs):
                 self._from_batch.update(op.outputs)
             if _SCORES in op.scope and op.name == "dot_general" and not self.scores.intersection(op.inputs):
-                sizes.add(_outline(op.outputs[0].shape))
-            self.scores.update(v for v in op.outputs if sizes and _outline(v.shape) in sizes)
+                sizes.add(outline(op.outputs[0].shape))
+            self.scores.update(v for v in op.outputs if sizes and outline(v.shape) in sizes)
         leaves = (leaf for leaf in arrangement.blueprint.leaves if leaf.group == "params")
-        self._weights = {_outline(leaf.shape[start:]) for leaf in leaves for start in (0, 1)}
+        self._weights = {outline(leaf.shape[start:]) for leaf in leaves for start in (0, 1)}
 
     def is_weight(self, value: Value) -> bool:
         """Whether it is shaped like a parameter or like one layer of it, as copies and gradients are."""
-        return _outline(value.shape) in self._weights
+        return outline(value.shape) in self._weights
 
     def kind(self, value: Value) -> str:
         if not self.is_weight(value):
@@ -62,5 +63,6 @@ def signature(arrangement: Arrangement) -> Any:
     return tuple(specs), mesh, repr(step.rules), repr(step.train)
 
 
-def _outline(shape: tuple[int, ...]) -> tuple[int, ...]:
+def outline(shape: Sequence[int]) -> tuple[int, ...]:
+    """What is left of a shape whatever the transposes."""
     return tuple(sorted(size for size in shape if size != 1))

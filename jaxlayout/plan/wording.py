@@ -105,6 +105,12 @@ def search_notes(search: Search) -> list[str]:
         )
     if best and best.estimate.verdict == "tight":
         notes.append("None fits with room for the estimate's error. Confirm with --compile.")
+    tight = [candidate for candidate in search.tried if candidate.estimate.verdict == "tight"]
+    fastest = min(tight, key=lambda candidate: candidate.rank, default=None)
+    if best and fastest and fastest.rank[0] < 0.97 * best.rank[0]:
+        step, peak = format_seconds(fastest.estimate.times.step), format_bytes(fastest.estimate.memory.peak)
+        changes = shlex.join(fastest.changes)
+        notes.append(f"Faster, but too tight to call without --compile ({step}, {peak}): {changes}")
     if not best and search.smallest:
         least = format_bytes(search.smallest.estimate.memory.peak)
         notes.append(f"The smallest needs an estimated {least}: {shlex.join(search.smallest.changes)}")

@@ -67,7 +67,8 @@ def test_collectives_in_loops_count_as_often_as_they_run():
     ],
 )
 def test_each_notation_for_groups(groups, axes):
-    text = f"ENTRY %main (x: f32[3]) -> f32[3] {{\n  %y = bf16[3,5]{{1,0}} all-reduce(%x), {groups}, to_apply=%add\n}}"
+    line = f"  %y = bf16[3,5]{{1,0}} all-reduce(%x), {groups}, to_apply=%add"
+    text = f"ENTRY %main (x: f32[3]) -> f32[3] {{\n{line}\n}}"
     (found,) = collectives(text, {"a": 2, "b": 2, "c": 2})
     assert (found.axes, found.bytes) == (axes, 30)
 

@@ -49,7 +49,8 @@ def test_blocks_are_where_jax_puts_them_and_names_stay_text(tmp_path):
         filter.value = "PARAMS up/";
         filter.dispatchEvent(new Event("input"));
         all("#arrays tr")[0].click();
-        const holders = all("#mesh .cell").map((cell) => (cell.click(), [text("#holder")[0], text("#mesh .on")]));
+        const shown = () => [text("#holder")[0], text("#mesh .on")];
+        const holders = all("#mesh .cell").map((cell) => (cell.click(), shown()));
         return { holders, cells: text("#arrays td"), images: all("img").length, title: text("h1")[0] };""",
     )
     assert found["images"] == 0 and "</script><img>" in found["title"]
