@@ -11,7 +11,7 @@ from etils import epath
 
 from jaxlayout.checkpoint import boxes, orbax_format, seal, storage
 from jaxlayout.checkpoint.boxes import Box, Shape
-from jaxlayout.checkpoint.contents import Contents, StoredArray
+from jaxlayout.checkpoint.contents import Contents, Node, StoredArray
 from jaxlayout.errors import UserError, printable
 
 Checksums = dict[str, dict[int, str]]
@@ -19,7 +19,16 @@ Checksums = dict[str, dict[int, str]]
 
 
 def check_storable(contents: Contents) -> None:
-    nodes = {path: array.node for path, array in contents.arrays.items()}
+    _check_names({path: array.node for path, array in contents.arrays.items()})
+
+
+def check_tree(tree: Any) -> None:
+    """Refuses now the names that a save of this tree would refuse. Its arrays may be abstract."""
+    nodes = (node for node, value in orbax_format.nodes_of(tree) if value is not None)
+    _check_names({"/".join(map(str, node.keys)): node for node in nodes})
+
+
+def _check_names(nodes: dict[str, Node]) -> None:
     if clashes := orbax_format.name_clashes(nodes):
         raise UserError(
             printable(f"Orbax joins names with dots, so it cannot tell {'; '.join(clashes)} apart. ")

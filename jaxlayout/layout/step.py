@@ -30,10 +30,6 @@ class StepLayout:
         )
 
     @property
-    def unit_axes(self) -> list[str]:
-        return [axis for axis, size in self.mesh.items() if size == 1]
-
-    @property
     def micro_batch(self) -> int:
         return self.train.batch_size // self.train.accumulate
 

@@ -8,6 +8,7 @@ from jaxlayout.config.schema import LayoutConfig
 from jaxlayout.layout.mistakes import Mistakes
 from jaxlayout.layout.record import Layout, Placement, Spec, ways
 from jaxlayout.layout.resolver import resolve, warn_if_replicated
+from jaxlayout.layout.shardings import without
 from jaxlayout.layout.step import StepLayout
 from jaxlayout.training.blueprint import Blueprint
 from jaxlayout.training.hooks import remat_policies
@@ -23,6 +24,17 @@ class Arrangement:
 
     def member_spec(self, path: str) -> Spec:
         return self.layout.arrays[path].spec[len(self.blueprint.members) :]
+
+    def weight_specs(self, path: str) -> tuple[Spec, Spec]:
+        """One member's spec as stored and where it is used, less the axes of size 1."""
+        stored = without(
+            self.member_spec(path), [axis for axis, size in self.layout.mesh.items() if size == 1]
+        )
+        return stored, self.step.in_use(stored, self.inputs)
+
+    @property
+    def gathers_weights(self) -> bool:
+        return any(stored != used for stored, used in map(self.weight_specs, self.blueprint.trained))
 
     def review(self) -> None:
         """Tell the user what this layout gives up, and refuse a generator that cannot run under it."""

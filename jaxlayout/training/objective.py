@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh
 from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays, Keys
 from jaxlayout.layout.record import ways
-from jaxlayout.layout.shardings import sharding, without
+from jaxlayout.layout.shardings import sharding
 from jaxlayout.training.arrangement import Arrangement
 from jaxlayout.training.hooks import Rules
 from jaxlayout.training.rewrite import Weight, gather, rewritten
@@ -142,8 +142,7 @@ class Objective:
             return arrays
         weights: dict[str, Any] = {}
         for path, array in arrays.items():
-            stored = without(self.arrangement.member_spec(path), self.arrangement.step.unit_axes)
-            used = self.arrangement.step.in_use(stored, self.arrangement.inputs)
+            stored, used = self.arrangement.weight_specs(path)
             weights[path] = (
                 Weight(array, stored, used) if path.startswith("params/") or any(stored) else array
             )

@@ -13,7 +13,8 @@ from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.layout.paths import flatten
 from jaxlayout.layout.record import ways
-from jaxlayout.layout.shardings import sharding, without
+from jaxlayout.layout.shardings import sharding
+from jaxlayout.training import cpu
 from jaxlayout.training.arrangement import Arrangement
 from jaxlayout.training.objective import Objective
 
@@ -108,19 +109,10 @@ class Program:
 
     def compile(self, traced: jax.stages.Traced) -> jax.stages.Compiled:
         with self.blueprint.settings(self.mesh.abstract_mesh):
-            return traced.lower().compile(self._compiler_options())
-
-    def _compiler_options(self) -> dict[str, Any]:
-        """By default the CPU's compiler gathers all weights first, and holds all gradients for one sum."""
-        step, inputs = self.arrangement.step, self.arrangement.inputs
-        specs = [without(self.arrangement.member_spec(p), step.unit_axes) for p in self.blueprint.trained]
-        on_cpu = isinstance(self.mesh, Mesh) and self.mesh.devices.flat[0].platform == "cpu"
-        if not on_cpu or all(step.in_use(spec, inputs) == spec for spec in specs):
-            return {}
-        return {
-            "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-            "xla_disable_hlo_passes": "cpu-all-reduce-combiner",
-        }
+            options = (
+                cpu.compiler_options(self.arrangement.gathers_weights) if cpu.is_cpu(self.mesh) else None
+            )
+            return traced.lower().compile(options)
 
     def _trace(
         self, function: Any, outputs: Any, *arguments: Any, donate: tuple[int, ...] = ()

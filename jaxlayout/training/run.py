@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator
 import jax
 
 from jaxlayout.checkpoint import folder
+from jaxlayout.checkpoint.writer import check_tree
 from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError, printable
 from jaxlayout.layout.mesh import build_mesh
 from jaxlayout.layout.record import format_bytes
 from jaxlayout.layout.shardings import as_placed
-from jaxlayout.training import processes
+from jaxlayout.training import cpu, processes
 from jaxlayout.training.arrangement import Arrangement, arrange
 from jaxlayout.training.blueprint import Blueprint, require_nodes
 from jaxlayout.training.checkpoints import Checkpoints
@@ -77,6 +78,7 @@ def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seco
         },
         "Give every process the same data. Each takes its own share of it.",
     )
+    check_tree(program.blueprint.tree(program.abstract_state))
     traced = program.trace_step()
     start = find_start(program, feed, run.path)
     step = start.step
@@ -91,6 +93,8 @@ def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seco
     _say(_summary(program.arrangement))
     _say(f"{'Resuming' if start.resumed else 'Starting'} {run.path} at step {step}.")
     update = program.compile(traced) if step < steps else None
+    if cpu.is_cpu(program.mesh):
+        cpu.keep_freed_memory()
     layout = as_placed(program.arrangement.layout, start.state)
     work = work_per_step(config, program.blueprint.fields, peak_seconds(program, traced))
 

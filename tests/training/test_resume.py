@@ -165,3 +165,9 @@ def test_token_ids_outside_the_vocabulary_are_an_error(tmp_path):
     with pytest.raises(UserError, match="token id .* outside the model's vocabulary of 64"):
         run(tmp_path / "run", "model.vocab_size=64", "model.layers=1", "mesh.simulate=1", recipe="quickstart")
     assert not (tmp_path / "run").exists()
+
+
+def test_names_that_cannot_be_saved_are_refused_before_the_first_step(tmp_path):
+    with pytest.raises(UserError, match="over 255 bytes"):
+        run(tmp_path / "run", f"+prng.streams.{'x' * 300}.seed=1")
+    assert not (tmp_path / "run").exists()

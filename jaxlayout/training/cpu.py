@@ -1,0 +1,30 @@
+"""Where the defaults for running on CPU are slow or wasteful."""
+
+import ctypes
+import platform
+from typing import Any
+
+from jax.sharding import AbstractMesh, Mesh
+
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4
+
+
+def is_cpu(mesh: Mesh | AbstractMesh) -> bool:
+    return isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "cpu"
+
+
+def compiler_options(gathers_weights: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    if gathers_weights:
+        # Otherwise all layers' weights are gathered first, and all their gradients held for one sum.
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+        options["xla_disable_hlo_passes"] = "cpu-all-reduce-combiner"
+    return options
+
+
+def keep_freed_memory() -> None:
+    """glibc returns a step's temporaries to the kernel, and faulting them in again is a quarter of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        for setting, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, 2**31 - 1), (_TOP_PAD, 64 << 20)):
+            mallopt(setting, value)
