@@ -8,6 +8,7 @@ ones. So the time lost is also given with that step included.
 
 import argparse
 import contextlib
+import json
 import shutil
 import statistics
 import tempfile
@@ -49,6 +50,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--gib", type=float, default=1)
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--json", action="store_true", help="each round's time, with the next step")
     arguments = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 8)
     mesh, rng = build_mesh(MeshConfig({"fsdp": -1})), np.random.default_rng(0)
@@ -87,6 +89,9 @@ def main():
                     (returned, stepped, time.perf_counter() - start, time.process_time() - cpu)
                 )
                 shutil.rmtree(path)
+    if arguments.json:
+        print(json.dumps({name: [stepped for _, stepped, _, _ in runs[1:]] for name, runs in times.items()}))
+        return
     medians = {
         name: [statistics.median(c) for c in zip(*runs[1:], strict=True)] for name, runs in times.items()
     }
