@@ -9,9 +9,10 @@ from torch import nn
 from torch.nn import functional
 
 WIDTH, LAYERS, HEADS, LENGTH, BATCH, STEPS = 128, 4, 4, 64, 12, 2000
+STD = 0.05
 
 
-def linear(inputs, outputs, std=0.02):
+def linear(inputs, outputs, std=STD):
     layer = nn.Linear(inputs, outputs, bias=False)
     nn.init.normal_(layer.weight, std=std)
     return layer
@@ -20,7 +21,7 @@ def linear(inputs, outputs, std=0.02):
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        small = 0.02 / math.sqrt(2 * LAYERS)
+        small = STD / math.sqrt(2 * LAYERS)
         self.qkv = nn.Sequential(nn.LayerNorm(WIDTH, bias=False), linear(WIDTH, 3 * WIDTH))
         self.out = linear(WIDTH, WIDTH, small)
         self.mlp = nn.Sequential(
@@ -44,7 +45,7 @@ def main(path):
     tokens = torch.tensor([numbers[character] for character in text])
     cut = int(0.9 * len(tokens))
     windows, held_out = tokens[:cut].unfold(0, LENGTH + 1, 1), tokens[cut:].unfold(0, LENGTH + 1, LENGTH)
-    embed, position = (nn.Parameter(0.02 * torch.randn(rows, WIDTH)) for rows in (len(numbers), LENGTH))
+    embed, position = (nn.Parameter(STD * torch.randn(rows, WIDTH)) for rows in (len(numbers), LENGTH))
     body = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH, bias=False))
 
     def loss_of(rows):

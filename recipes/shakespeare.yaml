@@ -5,7 +5,16 @@ defaults:
   - data: text
   - optimizer: adamw
 
-model: {vocab_size: 65, context: 64, width: 128, layers: 4, heads: 4, bias: false, dropout: 0.0, tie: true}
+model:
+  vocab_size: 65
+  context: 64
+  width: 128
+  layers: 4
+  heads: 4
+  bias: false
+  dropout: 0.0
+  tie: true
+  init_std: 0.05   # GPT-2's 0.02 is for a width of 768; this is that scale at 128
 data: {tokenizer: chars, length: 64, stride: 1, eval_fraction: 0.1}
 optimizer:
   b1: 0.9

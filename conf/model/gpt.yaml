@@ -7,4 +7,5 @@ heads: 4         # attention heads; must divide width
 dropout: 0.0     # on the embeddings and on each residual branch
 bias: true       # in the linear layers and the norms
 tie: true        # the output layer reuses the token embedding
+init_std: 0.02   # of the initial weights; those that write to the residual stream get less
 attention: auto  # auto (cuDNN's kernel where it applies), xla or cudnn

@@ -4,7 +4,7 @@ import jax
 from flax import nnx
 
 from jaxlayout.models import cudnn
-from jaxlayout.models.layers import linear
+from jaxlayout.models.layers import INIT_STD, linear
 from jaxlayout.models.rotary import Rotation, rotate
 
 KERNELS = ("auto", "xla", "cudnn")
@@ -40,15 +40,16 @@ class Attention(nnx.Module):
         head_dim: int,
         *,
         bias: bool,
+        std: float = INIT_STD,
         out_std: float,
         kernel: str,
         rngs: nnx.Rngs,
     ) -> None:
         self.head_dim = head_dim
         self.implementation = kernel
-        self.q = linear(width, heads * head_dim, bias=bias, rngs=rngs)
-        self.k = linear(width, kv_heads * head_dim, bias=bias, rngs=rngs)
-        self.v = linear(width, kv_heads * head_dim, bias=bias, rngs=rngs)
+        self.q = linear(width, heads * head_dim, bias=bias, std=std, rngs=rngs)
+        self.k = linear(width, kv_heads * head_dim, bias=bias, std=std, rngs=rngs)
+        self.v = linear(width, kv_heads * head_dim, bias=bias, std=std, rngs=rngs)
         self.cudnn_input = CudnnInput()
         self.out = linear(heads * head_dim, width, bias=bias, std=out_std, rngs=rngs)
 

@@ -8,7 +8,15 @@ from flax import nnx
 from jaxlayout.models import arguments
 from jaxlayout.models.attention import Attention, require_kernel
 from jaxlayout.models.documents import token_positions
-from jaxlayout.models.layers import DeferredLogits, Embed, LanguageModel, linear, output_table, residual_std
+from jaxlayout.models.layers import (
+    INIT_STD,
+    DeferredLogits,
+    Embed,
+    LanguageModel,
+    linear,
+    output_table,
+    residual_std,
+)
 
 
 def _norm(shape: dict[str, Any], rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -23,8 +31,10 @@ def _dropout(rate: float, rngs: nnx.Rngs) -> nnx.Dropout:
 
 
 class MLP(nnx.Module):
-    def __init__(self, width: int, hidden: int, *, bias: bool, out_std: float, rngs: nnx.Rngs) -> None:
-        self.up = linear(width, hidden, bias=bias, rngs=rngs)
+    def __init__(
+        self, width: int, hidden: int, *, bias: bool, std: float, out_std: float, rngs: nnx.Rngs
+    ) -> None:
+        self.up = linear(width, hidden, bias=bias, std=std, rngs=rngs)
         self.down = linear(hidden, width, bias=bias, std=out_std, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -32,15 +42,15 @@ class MLP(nnx.Module):
 
 
 class Block(nnx.Module):
-    def __init__(self, shape: dict[str, Any], kernel: str, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, shape: dict[str, Any], kernel: str, std: float, *, rngs: nnx.Rngs) -> None:
         width, heads, bias = shape["width"], shape["heads"], shape["bias"]
-        out_std = residual_std(shape["layers"])
+        out_std = residual_std(shape["layers"], std)
         self.attn_norm = _norm(shape, rngs)
         self.attn = Attention(
-            width, heads, heads, width // heads, bias=bias, out_std=out_std, kernel=kernel, rngs=rngs
+            width, heads, heads, width // heads, bias=bias, std=std, out_std=out_std, kernel=kernel, rngs=rngs
         )
         self.mlp_norm = _norm(shape, rngs)
-        self.mlp = MLP(width, shape["mlp_width"], bias=bias, out_std=out_std, rngs=rngs)
+        self.mlp = MLP(width, shape["mlp_width"], bias=bias, std=std, out_std=out_std, rngs=rngs)
         self.dropout = _dropout(shape["dropout"], rngs)
 
     def __call__(self, x: jax.Array, segments: jax.Array | None) -> jax.Array:
@@ -64,6 +74,7 @@ class GPT(LanguageModel):
         mlp_width: int | None = None,
         norm_eps: float = 1e-5,
         attention: str = "auto",
+        init_std: float = INIT_STD,
         *,
         rngs: nnx.Rngs,
     ) -> None:
@@ -79,7 +90,7 @@ class GPT(LanguageModel):
         arguments.require_counts("GPT", mlp_width=mlp_width)
         arguments.require_divides("GPT", ("heads", heads), ("width", width))
         arguments.require_flags("GPT", bias=bias, tie=tie)
-        arguments.require_positive("GPT", norm_eps=norm_eps)
+        arguments.require_positive("GPT", norm_eps=norm_eps, init_std=init_std)
         require_kernel("GPT", attention)
         if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
             raise ValueError(f"GPT: dropout must be at least 0 and below 1, not {dropout!r}.")
@@ -94,12 +105,12 @@ class GPT(LanguageModel):
         self.architecture = {"family": "gpt", **shape}
         self.vocab_size = vocab_size
         self.context = context
-        self.embed = Embed(vocab_size, width, rngs=rngs)
-        self.position = Embed(context, width, rngs=rngs)
+        self.embed = Embed(vocab_size, width, std=init_std, rngs=rngs)
+        self.position = Embed(context, width, std=init_std, rngs=rngs)
         self.dropout = _dropout(dropout, rngs)
-        self.blocks = nnx.List([Block(shape, attention, rngs=rngs) for _ in range(layers)])
+        self.blocks = nnx.List([Block(shape, attention, init_std, rngs=rngs) for _ in range(layers)])
         self.norm = _norm(shape, rngs)
-        self.head = None if tie else linear(width, vocab_size, bias=False, rngs=rngs)
+        self.head = None if tie else linear(width, vocab_size, bias=False, std=init_std, rngs=rngs)
 
     def __call__(
         self,

@@ -65,16 +65,14 @@ def linear(inputs: int, outputs: int, *, bias: bool, std: float = INIT_STD, rngs
     return Linear(inputs, outputs, use_bias=bias, kernel_init=nnx.initializers.normal(std), rngs=rngs)
 
 
-def residual_std(layers: int) -> float:
+def residual_std(layers: int, std: float = INIT_STD) -> float:
     """GPT-2's scale for the weights that write to the residual stream, which two branches a layer add to."""
-    return INIT_STD / (2 * layers) ** 0.5
+    return std / (2 * layers) ** 0.5
 
 
 class Embed(nnx.Module):
-    def __init__(self, rows: int, width: int, *, rngs: nnx.Rngs) -> None:
-        self.embedding = nnx.Param(
-            nnx.initializers.normal(INIT_STD)(rngs.params(), (rows, width), jnp.float32)
-        )
+    def __init__(self, rows: int, width: int, *, std: float = INIT_STD, rngs: nnx.Rngs) -> None:
+        self.embedding = nnx.Param(nnx.initializers.normal(std)(rngs.params(), (rows, width), jnp.float32))
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         table = self.embedding[...]
