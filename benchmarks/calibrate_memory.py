@@ -35,6 +35,7 @@ TUNING = [
     ("experts", 1024, 4, 1024, 8, "v6e-4", "fsdp=4", False),
     ("experts", 2048, 8, 2048, 16, "v5p-16", "fsdp=4 tensor=2", True),
     ("experts", 1024, 6, 1024, 32, "v5p-16", "data=8", False),
+    ("experts", 1536, 6, 1024, 16, "v5p-16", "expert=8", False),
 ]
 # The estimator's rules were settled before these were compared.
 HELD_OUT = [
@@ -51,9 +52,11 @@ HELD_OUT = [
     ("gpt", 3072, 4, 1024, 64, "v5e-16", "data=2 fsdp=8", True),
     ("gpt", 1024, 6, 2048, 64, "v5e-4", "fsdp=4", False),
     ("experts", 2048, 12, 1024, 32, "v5e-16", "fsdp=16", True),
-    ("experts", 1536, 6, 1024, 16, "v5p-16", "expert=8", False),
+    ("experts", 1024, 10, 2048, 16, "v5p-32", "data=2 expert=8", False),
     ("experts", 1024, 8, 2048, 16, "v4-16", "data=4 tensor=2", True),
     ("experts", 2048, 4, 512, 32, "v6e-8", "fsdp=4 tensor=2", False),
+    ("experts", 2048, 6, 1024, 16, "v6e-8", "expert=4 tensor=2", True),
+    ("llama", 2048, 16, 8192, 4, "v5e-16", "fsdp=4 context=4", True),
 ]
 # The built-in recipes at full size, which were also compared only afterwards.
 RECIPES = {

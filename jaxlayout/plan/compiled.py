@@ -51,10 +51,11 @@ def compile_plan(arrangement: Arrangement, backend: Backend, hardware: Hardware 
     peak = kept + memory.temp_size_in_bytes
     verdict = None
     if hardware and backend.is_target:
-        # The TPU compiler checks capacity itself, and it has not refused.
-        verdict = "fits" if hardware.tpu or peak <= hardware.capacity else "does not fit"
+        verdict = "fits" if peak <= hardware.capacity else "does not fit"
     found = collectives(compiled.as_text() or "", arrangement.layout.mesh)
     findings = [*involuntary_finding(warnings), *_activation_findings(found, arrangement)]
+    if backend.is_target and hardware and hardware.tpu and arrangement.blueprint.config.mesh.dcn:
+        findings.append("Transfers between slices are not among the collectives listed.")
     return Compiled(backend.description, verdict, memory.temp_size_in_bytes, peak, _totals(found), findings)
 
 

@@ -102,13 +102,23 @@ class Specs:
                 if op.inputs[0] not in open_dims and self.uses[op.inputs[0]] == 1:
                     fix(op.inputs[0], op.params["sharding"].spec)
 
+        # Broadcasts come last, so that a small mask does not decide how a large array is split.
+        broadcasts = {op for op in self.graph.ops if op.name == "broadcast_in_dim"}
+        first = {op for value in open_dims for op in self._touching[value]}
+        self._settle(first - broadcasts, broadcasts, splits, open_dims)
+        self._settle(broadcasts, set(), splits, open_dims)
+        return splits
+
+    def _settle(
+        self, waiting: set[Op], skipped: set[Op], splits: dict[Value, Split], open_dims: Mapping[Value, Any]
+    ) -> None:
+        """Sweep forwards and backwards until no split grows."""
         ops = self.graph.ops
-        waiting = {op for value in open_dims for op in self._touching[value]}
         while waiting:
             for op in ops:
                 if op not in waiting:
                     continue
-                for value, offer in self._offers(op, splits):
+                for value, offer in () if op in skipped else self._offers(op, splits):
                     if offer != splits[value]:
                         grown = _grown(splits[value], offer, value.shape, open_dims.get(value))
                         if grown != splits[value]:
@@ -116,7 +126,6 @@ class Specs:
                             waiting.update(self._touching[value])
                 waiting.discard(op)
             ops = ops[::-1]
-        return splits
 
     def _offers(self, op: Op, splits: Mapping[Value, Split]) -> list[tuple[Value, Split]]:
         if op.name == "reshape":
