@@ -1,8 +1,10 @@
-"""JAX's ragged dot over a batch of rows, made to work under `vmap` and on TPUs.
+"""JAX's ragged dot over a batch of rows, made to work under `vmap` and on accelerators.
 
-JAX maps a ragged dot only if every operand is mapped, and the TPU compiler takes only one row of group sizes.
-Both products below take any number of leading dimensions that all their operands share, so mapping one is
-calling it again with one more.
+JAX maps a ragged dot only if every operand is mapped. Both products below take any number of leading
+dimensions that all their operands share, so mapping one is calling it again with one more.
+
+The TPU compiler takes only one row of group sizes. The GPU's expands a ragged dot to a masked dense product,
+and looks up the wrong dimension when two are contracted. So on both, that dense product is written out here.
 """
 
 from collections.abc import Callable
@@ -42,8 +44,8 @@ def _apply(x: jax.Array, kernels: jax.Array, sizes: jax.Array) -> jax.Array:
     shared = tuple(range(n))
     dimensions = RaggedDotDimensionNumbers((((n + 2,), (n + 1,)), (shared, shared)), [n + 1], [n])
     return jax.lax.platform_dependent(
-        tpu=lambda: jnp.einsum("...rtgi,...gio->...rto", _by_group(x, sizes), kernels),
-        default=lambda: jax.lax.ragged_dot_general(x, kernels, sizes, dimensions),
+        default=lambda: jnp.einsum("...rtgi,...gio->...rto", _by_group(x, sizes), kernels),
+        cpu=lambda: jax.lax.ragged_dot_general(x, kernels, sizes, dimensions),
     )
 
 
@@ -53,8 +55,8 @@ def _kernel_gradient(x: jax.Array, cotangent: jax.Array, sizes: jax.Array) -> ja
     shared, tokens = tuple(range(n)), (n, n + 1)
     dimensions = RaggedDotDimensionNumbers(((tokens, tokens), (shared, shared)), [n + 1], [])
     return jax.lax.platform_dependent(
-        tpu=lambda: jnp.einsum("...rtgi,...rto->...gio", _by_group(x, sizes), cotangent),
-        default=lambda: jnp.moveaxis(jax.lax.ragged_dot_general(x, cotangent, sizes, dimensions), 0, n),
+        default=lambda: jnp.einsum("...rtgi,...rto->...gio", _by_group(x, sizes), cotangent),
+        cpu=lambda: jnp.moveaxis(jax.lax.ragged_dot_general(x, cotangent, sizes, dimensions), 0, n),
     )
 
 

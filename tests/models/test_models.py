@@ -55,7 +55,7 @@ def test_the_balancing_loss_is_1_when_even_and_peaks_when_one_expert_takes_all()
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("branch", ["default", "tpu"])
+@pytest.mark.parametrize("branch", ["cpu", "default"])
 def test_grouped_matmul_maps_and_differentiates_in_either_order(monkeypatch, branch):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda **branches: branches[branch]())
     random = np.random.default_rng(0)
