@@ -31,6 +31,12 @@ def join(config: Config) -> None:
             f"These devices span {jax.process_count()} hosts, which must be joined to save a checkpoint. "
             "Set distributed.cluster, such as gcetpu or gketpu."
         )
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        # Since jax 0.12, Gloo pairs messages by a fingerprint of the program, source locations included.
+        # Processes wait for each other forever if one was started or installed differently, or if one
+        # took the program from the cache, which ignores locations and which only process 0 writes.
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def on_first(job: Callable[[], Any]) -> Any:

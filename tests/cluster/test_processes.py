@@ -161,9 +161,14 @@ def test_sigterm_to_one_of_four_under_slurm(tmp_path, assert_undisturbed):
 @pytest.mark.core
 def test_a_dead_peer_ends_a_process_that_waits_for_nothing(tmp_path):
     """Process 0 is held outside any collective, so only the heartbeat can tell it."""
+    port = free_port()
     overrides = ("model.layers=1", "distributed.timeout=6", probes.pause(at=1), f"run_dir={tmp_path}/run")
-    with Job.of(2, *TRAIN, *overrides) as job:
+    with Job() as job:
+        # Under the command's two spellings the source locations differ, which must not stall a collective.
+        for number, command in enumerate([TRAIN, ("-m", "jaxlayout", "train", RECIPE)]):
+            job.start(*command, *overrides, *keys(port, 2, number), JAXLAYOUT_CACHE=str(tmp_path / "cache"))
         job.until(lambda: "paused" in job.output())
+        assert not list(tmp_path.glob("cache/compiled/*"))
         job.processes[1].kill()
         assert job.processes[0].wait(timeout=60) != 0  # JAX's own default would take 100 s.
 
