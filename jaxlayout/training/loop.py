@@ -108,7 +108,7 @@ class Loop:
         self._check_finite(
             step, np.asarray(self.program.all_finite(state)), "The parameters are not finite after"
         )
-        self.watchers.flush()
+        self.watchers.sync()
         self.checkpoints.save(state, step)
 
 

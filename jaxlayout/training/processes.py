@@ -144,9 +144,11 @@ def _initialize(config: DistributedConfig) -> None:
             f"{config.startup_timeout} s. Check that all have started, each with its own process_id, and "
             "that the port is open. distributed.startup_timeout sets the wait."
         ) from None
-    except ValueError as error:
+    except (KeyError, ValueError, ImportError) as error:
+        if not config.cluster:
+            raise
         raise UserError(
-            f"distributed.cluster is {config.cluster}, but JAX found no such job here: {error} Start the "
+            f"distributed.cluster is {config.cluster}, but JAX found no such job here ({error!r}). Start the "
             "command through that launcher, or give distributed.coordinator, processes and process_id."
         ) from None
     except RuntimeError as error:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import time
 import uuid
 from typing import Any
@@ -81,6 +82,13 @@ class RunFolder:
         if storage.is_local(self.path) or time.monotonic() - self._written_at > _UPLOAD_SECONDS:
             self.flush()
 
+    def sync(self) -> None:
+        """Called before a save, so that no checkpoint outlasts its metrics when the machine goes down."""
+        self.flush()
+        if storage.is_local(self.path):
+            with writing(self.path):
+                _write_through(self.path / "metrics.jsonl", "a", "")
+
     def flush(self) -> None:
         """An object store cannot append, so there the whole file is written again, now and then."""
         text, self._unwritten, self._written_at = "".join(self._unwritten), [], time.monotonic()
@@ -133,8 +141,15 @@ class RunFolder:
             (self.path / name).write_text(text)
             return
         draft = self.path / f".{name}.new"
-        draft.write_text(text)
+        _write_through(draft, "w", text)
         draft.replace(self.path / name)
+
+
+def _write_through(path: epath.Path, mode: str, text: str) -> None:
+    with open(path, mode, encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _results(config: dict[str, Any]) -> dict[str, Any]:

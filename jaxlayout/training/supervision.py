@@ -22,7 +22,6 @@ from jaxlayout.training.signals import on_signals
 from jaxlayout.training.stopping import Stop, Stopped
 
 _FOREVER_MS = 10 * 365 * 86_400_000
-_FAREWELL_SECONDS = 10
 _numbers = itertools.count()
 
 
@@ -88,7 +87,7 @@ class _Supervisor:
             status, text, cause = 2, f"error: {error}", str(error)
         elif "gloo" in cause.lower():
             cause = f"Lost contact with another process. The same command resumes the run. ({error})"
-            text = f"error: {cause}"
+            self._leave(status, f"error: {cause}", cause, patience=1)
         self._leave(status, text, cause)
 
     def close(self) -> None:
@@ -106,6 +105,8 @@ class _Supervisor:
     def _ask(self, number: int) -> None:
         distributed = self._config.distributed
         # Peers that are about to arrive should hear of it, or they would wait for this process in vain.
+        if distributed.given and not self._connected.is_set():
+            log.info(f"Stopping when the other processes arrive, or in {distributed.timeout} s.")
         if distributed.given and self._connected.wait(distributed.timeout):
             self._post("stop", number)
         else:
@@ -127,7 +128,8 @@ class _Supervisor:
 
     def _follow(self, failure: list[Any]) -> None:
         process, status, cause = failure
-        self._leave(status, f"error: Process {process} stopped the run. {cause}")
+        named = cause.startswith("Process ")
+        self._leave(status, f"error: {cause}" if named else f"error: Process {process}: {cause}")
 
     def _post(self, key: str, message: Any) -> None:
         with contextlib.suppress(RuntimeError):  # The first message under a key stands.
@@ -145,14 +147,14 @@ class _Supervisor:
 
         return _in_background(listen)
 
-    def _leave(self, status: int, text: str, cause: str | None = None) -> NoReturn:
+    def _leave(self, status: int, text: str, cause: str | None = None, patience: int = 10) -> NoReturn:
         self._leaving.acquire()  # For good: the first reason to leave is the one that counts.
         try:
             print(printable(text), file=sys.stderr, flush=True)
             self.stop.tidy()
             if self._client:
                 # The wait is bounded, since a dead peer never says farewell.
-                patience = min(_FAREWELL_SECONDS, self._config.distributed.timeout)
+                patience = min(patience, self._config.distributed.timeout)
                 _in_background(self._farewell, status, cause).join(patience)
         finally:
             _exit(status)

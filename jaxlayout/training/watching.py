@@ -87,8 +87,9 @@ class Watchers(contextlib.ExitStack):
         for tracker in self._trackers:
             tracker.log(_scalars(line), step=line["step"])
 
-    def flush(self) -> None:
-        self._run.flush()
+    def sync(self) -> None:
+        if self._progress:
+            self._run.sync()
         if self._scalars:
             self._scalars.flush()
 

@@ -121,7 +121,7 @@ def test_processes_that_differ_are_refused(pair):
 
 def test_one_process_s_mistake_ends_all_with_its_message(pair):
     root, job, _ = pair
-    assert "error: Process 1 stopped the run. Data item" in job.output(0)
+    assert "error: Process 1: Data item" in job.output(0)
     assert "error: Data item" in job.output(1)
     assert "Traceback" not in job.output(0) + job.output(1)
     assert not (root / "spoilt" / ".jaxlayout.lock").exists()
@@ -174,12 +174,15 @@ def test_a_dead_peer_ends_a_process_that_waits_for_nothing(tmp_path):
 
 
 @pytest.mark.core
-def test_a_peer_that_never_arrives(tmp_path):
+def test_a_peer_that_never_arrives_and_a_cluster_that_is_not_there(tmp_path, monkeypatch):
+    monkeypatch.delenv("SLURM_NTASKS", raising=False)
     with Job(tmp_path) as job:
         ports = [free_port(), free_port()]
         for number, port in enumerate(ports):
             job.start(*TRAIN, *keys(port, 2, number), "distributed.startup_timeout=1")
-        job.expect(2, 2)
+        job.start(*TRAIN, "distributed.cluster=slurm", f"distributed.coordinator=127.0.0.1:{free_port()}")
+        job.expect(2, 2, 2)
+        assert "JAX found no such job here" in job.output(2)
         for number, port in enumerate(ports):
             assert f"error: Not every process reached the coordinator, 127.0.0.1:{port}" in job.output(number)
     assert not list(tmp_path.iterdir())
