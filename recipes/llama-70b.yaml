@@ -13,7 +13,11 @@ mesh:
 layout:
   activations:
     # What remat keeps of each layer is split over tensor too.
-    residual: {spec: ["${layout.batch}", [context, tensor], null]}
+    kept: {match: "blocks/*", spec: ["${layout.batch}", [context, tensor], null]}
+    # Within a layer it is not, or the compiler would move weights and attention scores along tensor.
+    branches:
+      match: ["blocks/*/attn_norm", "blocks/*/attn", "blocks/*/mlp_norm", "blocks/*/mlp"]
+      spec: ["${layout.batch}", context, null]
   remat:
     blocks: {match: "blocks/*", policy: full}
 model:
