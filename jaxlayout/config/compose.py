@@ -58,6 +58,8 @@ def compose(overrides: Sequence[str], stored: dict[str, Any] | None = None) -> D
                 composed = hydra.compose("config", prepared)
             except (HydraException, OmegaConfBaseException) as error:
                 raise UserError(_explain(error, prepared)) from None
+            except ValueError as error:
+                raise UserError(f"An override has a name where a list needs an index: {error}.") from None
     finally:
         GlobalHydra.instance().hydra = outer
     _settle_axes(composed, recipe, _parsed(rest))
@@ -102,7 +104,7 @@ def stage(
         _check_option(group, option)
     chosen = {line.partition("=")[0] for line in lines} | set(choices)
     dropped = [f"~{group}" for group in ("mesh", "layout") if complete and group in recipe.keys() - chosen]
-    for group in GROUPS[:3]:
+    for group in (*GROUPS[:3], "train", "checkpoint", "init", "watch", "distributed"):
         if recipe.get(group, {}) is None:
             del recipe[group]  # A heading with every line under it commented out.
     ConfigStore.instance().store(group="recipe", name="given", node=recipe, package="_global_")

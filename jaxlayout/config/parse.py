@@ -70,8 +70,10 @@ def _parse_named(kind: Any, value: Any, where: str) -> dict[str, Any]:
 
 
 def _parse_fields(kind: Any, value: Any, where: str) -> Any:
-    items = _mapping(value, where)
     hints = typing.get_type_hints(kind, include_extras=True)
+    if not (value is None or value is False or isinstance(value, Mapping)):
+        raise UserError(f"{where} must be a mapping, but is {value!r}. Its keys are: {', '.join(hints)}.")
+    items = _mapping(value, where)
     prefix = f"{where}." if where else ""
     for key in items.keys() - hints.keys():
         if kind is not Rule and key in typing.get_type_hints(Rule) and where == "layout":
@@ -182,6 +184,9 @@ def _target(value: Any, where: str) -> dict[str, Any]:
 def _arguments(value: Any, where: str) -> Any:
     _refuse_none_string(value, where)
     if isinstance(value, Mapping):
+        for key, kind, expected in (("_target_", str, "an import path"), ("_args_", list, "a list")):
+            if key in value and not isinstance(value[key], kind):
+                raise _wrong(value[key], f"{where}.{key}", expected)
         for key, item in value.items():
             _refuse_glued_key(key, item, where)
         return {key: _arguments(item, f"{where}.{key}") for key, item in value.items()}

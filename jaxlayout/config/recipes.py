@@ -1,5 +1,6 @@
 """Finding a recipe and reading it, with those it builds on."""
 
+import functools
 import io
 from pathlib import Path
 from typing import Any, cast
@@ -49,6 +50,9 @@ def read_recipe(name: str, within: tuple[Path, ...] = ()) -> tuple[dict[str, Any
             layers.append(parent)
             choices = parent_choices | choices
     choices |= {group: own.pop(group) for group in GROUPS if isinstance(own.get(group), str)}
+    for index, layer in enumerate([*layers, own]):
+        for under in (_base(), *layers[:index]):
+            _check_containers(under, layer, f"{file}: ")
     if layers:
         own = cast(dict, OmegaConf.to_container(OmegaConf.merge(*layers, own)))
     return own, choices
@@ -64,11 +68,29 @@ def read_yaml(file: Path) -> dict[str, Any]:
         _check_shape(content, file)
         return cast(dict, OmegaConf.to_container(OmegaConf.load(io.BytesIO(content))))
     except yaml.MarkedYAMLError as error:
-        raise UserError(_explain(error, file)) from None
+        raise UserError(_explain(error, file, content)) from None
     except yaml.YAMLError as error:
         raise UserError(f"{file} is not text in UTF-8: {str(error).splitlines()[0]}. Save it so.") from None
     except (OSError, OmegaConfBaseException) as error:
         raise UserError(f"Cannot read {file}: {error}") from None
+
+
+@functools.cache
+def _base() -> dict[str, Any]:
+    return read_yaml(shipped("conf") / "config.yaml")
+
+
+def _check_containers(under: Any, over: Any, where: str) -> None:
+    """A list does not merge with a mapping, and OmegaConf would not say where they met."""
+    if isinstance(under, dict) and isinstance(over, list):
+        raise UserError(
+            f"{where[:-1]} is a list, but must map names to values: type {{NAME: ..., NAME: ...}}."
+        )
+    if isinstance(under, list) and isinstance(over, dict):
+        raise UserError(f"{where[:-1]} is a mapping, but must be a list: type [..., ...].")
+    if isinstance(under, dict) and isinstance(over, dict):
+        for key, item in over.items():
+            _check_containers(under.get(key), item, f"{where}{key}.")
 
 
 def _find(name: str, within: tuple[Path, ...]) -> Path:
@@ -112,11 +134,14 @@ def _check_shape(content: bytes, file: Path) -> None:
             )
 
 
-def _explain(error: yaml.MarkedYAMLError, file: Path) -> str:
+def _explain(error: yaml.MarkedYAMLError, file: Path, content: bytes) -> str:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     problem = " ".join(filter(None, [error.context, error.problem]))
     if "alias" in problem:
         problem = 'YAML reads a leading * as an alias. Put the pattern in quotes: match: "**/kernel"'
     elif "'\\t'" in problem:
         problem = "YAML allows no tab here. Type spaces"
+    elif (at := content.find("\N{NO-BREAK SPACE}".encode())) >= 0:
+        near = content.count(b"\n", 0, at) + 1
+        problem += f". Line {near} has a no-break space, as text from a web page does: type a plain one"
     return f"{file}, line {line}: {problem}."

@@ -193,3 +193,25 @@ def test_a_slip_in_a_recipe_says_what_to_type(load, text, message):
 def test_a_slip_on_the_command_line_says_what_to_type(override, message):
     with pytest.raises(UserError, match=message):
         load_config(overrides=[override])
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("layout: {logical: [[embed, fsdp]]}", "layout.logical is a list, but must map names"),
+        ("layout: {batch: {data: 2}}", "layout.batch is a mapping, but must be a list"),
+        ("defaults: [quickstart]\nmodel: [a]", "model is a list"),
+        ("train: {per_example: true}", "Its keys are: enabled, clip_norm"),
+        ("model: {_target_: a.B, _args_: 3}", "model._args_ must be a list"),
+        ("train:\n  steps:\N{NO-BREAK SPACE}3\n  log_every: 1", "Line 2 has a no-break space"),
+    ],
+)
+def test_a_value_of_the_wrong_form_is_named(text, message, tmp_path):
+    (tmp_path / "run.yaml").write_text(text, encoding="utf-8")
+    with pytest.raises(UserError, match=message):
+        load_config(tmp_path / "run.yaml")
+
+
+def test_an_empty_heading_keeps_its_defaults(tmp_path):
+    (tmp_path / "run.yaml").write_text("train:\n  # steps: 3\n")
+    assert load_config(tmp_path / "run.yaml", ["train.steps=5"]).train.steps == 5
