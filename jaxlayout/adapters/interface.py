@@ -27,8 +27,11 @@ class Hook(Protocol):
 class Adapter(Protocol):
     """A model less its arrays. Each library's `take_apart` returns one, with the arrays."""
 
-    leaves: list[Leaf]
-    has_statistics: bool
+    @property
+    def leaves(self) -> list[Leaf]: ...
+
+    @property
+    def has_statistics(self) -> bool: ...
 
     def run(
         self, arrays: Arrays, loss: LossCall, keys: Keys, train: bool, hook: Hook | None
@@ -56,6 +59,11 @@ def hooked_class(cls: type, paths: tuple[str, ...], hook: Hook, **class_options:
     members = {"__call__": call, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
     subclass = types.new_class(cls.__name__, (cls,), class_options, lambda space: space.update(members))
     return subclass
+
+
+def without_mesh() -> Any:
+    """A context with no mesh. An array that is computed eagerly under one is of no use under another."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
 def join(keys: Any) -> str:

@@ -8,24 +8,38 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from jaxlayout.adapters.interface import Arrays, Hook, Keys, LossCall, annotation, join
+from jaxlayout.adapters.interface import Arrays, Hook, Keys, LossCall, annotation, join, without_mesh
 from jaxlayout.errors import UserError
 from jaxlayout.layout.record import Leaf
 
 _Path = tuple[str, ...]
+# `nn.jit` would reuse a trace that was made under another interceptor. This is part of its cache's key.
+_interceptor = jax.make_user_context()
 
 
 class _Names:
-    """Linen calls the modules of a list `blocks_0`. This finds those, to call them `blocks/0`."""
+    """Linen calls the modules of a list `blocks_0`. This finds those, to call them `blocks/0`.
+
+    It also notes what is sown, which afterwards looks like any variable.
+    """
 
     def __init__(self) -> None:
         self._listed: dict[_Path, _Path] = {}
         self._aliases: dict[_Path, list[_Path]] = {}
+        self.sown: set[_Path] = set()
 
     def watch(self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        module = context.module
+
+        def sow(col: str, name: str, *args: Any, **kwargs: Any) -> bool:
+            self.sown.add((col, *module.path, name))
+            return type(module).sow(module, col, name, *args, **kwargs)
+
+        if module.scope is None:
+            return method(*args, **kwargs)
+        object.__setattr__(module, "sow", sow)
         output = method(*args, **kwargs)
-        if context.module.scope is not None:
-            self._learn(context.module)
+        self._learn(module)
         return output
 
     def path(self, native: _Path) -> str:
@@ -68,6 +82,7 @@ class LinenAdapter:
     has_statistics: bool
     module: nn.Module
     names: _Names
+    structure: Any
     native: dict[str, _Path]
     """Each array's collection, followed by its path there."""
 
@@ -82,14 +97,9 @@ class LinenAdapter:
                     return hook(paths, lambda: method(*args, **kwargs))
             return method(*args, **kwargs)
 
-        collections: dict[str, Any] = {}
-        for path, (*parents, name) in self.native.items():
-            node = collections
-            for parent in parents:
-                node = node.setdefault(parent, {})
-            node[name] = arrays[path]
+        collections = self.structure.unflatten(arrays[path] for path in self.native)
         apply = nn.apply(loss, self.module, mutable=nn.DenyList("params"))
-        with nn.intercept_methods(intercept):
+        with nn.intercept_methods(intercept), _interceptor(hook and object()):
             (value, metrics), changed = apply(collections, rngs=dict(keys))
         after = dict(_stored(changed))
         return (
@@ -101,14 +111,17 @@ class LinenAdapter:
 
 def take_apart(module: nn.Module, loss: LossCall, keys: Keys) -> tuple[LinenAdapter, Arrays]:
     names = _Names()
-    with nn.intercept_methods(names.watch):
-        collections = _initialised(module, loss, keys)
-    leaves, arrays, native = [], {}, {}
+    with nn.intercept_methods(names.watch), _interceptor(object()):
+        collections = _less(_initialised(module, loss, keys), names.sown)
+    leaves, arrays = [], {}
+    native: dict[str, _Path] = {}
     for place, stored in _stored(collections):
-        boxed = isinstance(stored, nn.meta.AxisMetadata)
+        boxed = _is_box(stored)
         array = jnp.asarray(jax.tree.leaves(stored)[0] if boxed else stored)
         group = "params" if place[0] == "params" else "variables"
-        path, *aliases = (f"{group}/{path}" for path in names.paths(place[1:]))
+        # WeightNorm calls its own parameter `kernel/scale`, beside `kernel`.
+        own = (*place[1:-1], place[-1].replace("/", "."))
+        path, *aliases = (f"{group}/{path}" for path in names.paths(own))
         if path in native:
             raise UserError(
                 f"The collections {native[path][0]} and {place[0]} both hold {names.path(place[1:])}. "
@@ -117,13 +130,14 @@ def take_apart(module: nn.Module, loss: LossCall, keys: Keys) -> tuple[LinenAdap
         axes = annotation(getattr(stored, "names", None), array.ndim) if boxed else None
         leaves.append(Leaf.of(path, array, aliases=tuple(aliases), annotation=axes))
         arrays[path], native[path] = array, place
-    return LinenAdapter(leaves, "batch_stats" in collections, module, names, native), arrays
+    structure = jax.tree.structure(collections, is_leaf=_is_box)
+    return LinenAdapter(leaves, "batch_stats" in collections, module, names, structure, native), arrays
 
 
 def _initialised(module: nn.Module, loss: LossCall, keys: Keys) -> Any:
     """With a mesh in context, Linen takes the names in its boxes for mesh axes. So start without one."""
     try:
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        with without_mesh():
             return nn.init(loss, module)(dict(keys))
     except RuntimeError as error:
         if "non-empty mesh" not in str(error):
@@ -132,16 +146,17 @@ def _initialised(module: nn.Module, loss: LossCall, keys: Keys) -> Any:
     return nn.init(loss, module)(dict(keys))
 
 
+def _less(node: Any, sown: set[_Path], place: _Path = ()) -> Any:
+    """What `sow` collects starts empty in every step, and is no part of the state."""
+    if not isinstance(node, dict):
+        return node
+    return {key: _less(item, sown, (*place, key)) for key, item in node.items() if (*place, key) not in sown}
+
+
 def _stored(collections: Any) -> Iterator[tuple[_Path, Any]]:
-    """Each variable. What `sow` collects, always in a tuple, starts empty in every step and is left out."""
-    for keys, value in jax.tree.leaves_with_path(
-        collections, is_leaf=lambda node: not isinstance(node, Mapping)
-    ):
-        place = tuple(join([key]) for key in keys)
-        if isinstance(value, nn.meta.AxisMetadata) or jax.tree_util.all_leaves([value]):
-            yield place, value
-        elif place[0] == "params" or not isinstance(value, tuple | None):
-            raise UserError(
-                f"The Linen variable {'/'.join(place)} is a {type(value).__name__}. "
-                "Make it an array or a dict of arrays."
-            )
+    for keys, value in jax.tree.leaves_with_path(collections, is_leaf=_is_box):
+        yield tuple(join([key]) for key in keys), value
+
+
+def _is_box(node: Any) -> bool:
+    return isinstance(node, nn.meta.AxisMetadata)

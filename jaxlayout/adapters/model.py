@@ -1,7 +1,6 @@
 """The config's model and loss, whichever library they are written in."""
 
 import contextlib
-import functools
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -10,12 +9,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlayout.adapters.construction import construct, holds_tracer
 from jaxlayout.adapters.interface import Adapter, Arrays, Hook, Keys, LossCall
 from jaxlayout.config import targets
 from jaxlayout.errors import UserError
-from jaxlayout.prng import by_name
 
 _LOGGED_BY_THE_LOOP = ("step", "loss", "eval_loss", "seconds_per_step")
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 class Model:
@@ -28,20 +33,28 @@ class Model:
     """What a built-in model says of its own shape, for `export`."""
 
     def __init__(self, model: Mapping[str, Any], loss: Mapping[str, Any]) -> None:
-        self._make = targets.bind(model, "model", late=("rngs", "key"))
+        make = targets.locate(model["_target_"], "model._target_")
+        self._node, self._eager = model, False
         self._loss = targets.bind(loss, "loss")
         self.pretrained: str | None = None
-        if self._make.func is getattr(sys.modules.get("jaxlayout.models"), "pretrained", None):
-            from jaxlayout.models.hub import skeleton
-
+        if make is getattr(sys.modules.get("jaxlayout.models"), "pretrained", None):
             # The weights go from their files straight into shards, not through the model's constructor.
-            self._make = functools.partial(skeleton, *self._make.args, **self._make.keywords)
-            self.pretrained = self._make.keywords.get("name")
-        self._node = model
+            self.pretrained = targets.bind(model, "model").keywords.get("name")
+            self._node = {**model, "_target_": "jaxlayout.models.hub.skeleton"}
 
     def initialise(self, keys: Keys, batch: Arrays) -> Arrays:
+        if not self._eager:
+            with contextlib.suppress(*_NEEDS_VALUES):
+                arrays = self._initialise(keys, batch)
+                if not holds_tracer(self.adapter):
+                    return arrays
+            # The constructor reads the values of its arrays, or keeps some outside the model's state.
+            self._eager = True
+        return self._initialise(keys, batch)
+
+    def _initialise(self, keys: Keys, batch: Arrays) -> Arrays:
         with _built_in_errors():
-            module = self._construct(keys)
+            module = construct(self._node, keys, self._eager)
             self.adapter, arrays = _take_apart(module, self._loss_call(batch, keys, True), keys)
         if self._loss.func is getattr(sys.modules.get("jaxlayout.losses"), "next_token", None):
             size = getattr(module, "vocab_size", None)
@@ -73,17 +86,6 @@ class Model:
             variables[path] = jnp.asarray(after, arrays[path].dtype)
         return value, {name: jnp.asarray(metric, jnp.float32) for name, metric in metrics.items()}, variables
 
-    def _construct(self, keys: Keys) -> Any:
-        if "flax.nnx" not in sys.modules and not targets.accepts(self._make.func, "rngs"):
-            return _called(self._make, self._node, {"key": keys["params"]}, "model")
-        from flax import nnx
-
-        from jaxlayout.adapters.nnx import rngs
-
-        # Annotated variables would otherwise ask for a mesh with their own axis names.
-        with nnx.use_eager_sharding(False):
-            return _called(self._make, self._node, {"key": keys["params"], "rngs": rngs(keys)}, "model")
-
     def _loss_call(self, batch: Arrays, keys: Keys, train: bool) -> LossCall:
         def call(model: Any, **state: Any) -> tuple[jax.Array, dict[str, Any]]:
             result = targets.call(
@@ -96,25 +98,6 @@ class Model:
             return jnp.asarray(value, jnp.float32), dict(metrics)
 
         return call
-
-
-def _called(bound: functools.partial, node: Mapping[str, Any], offered: Mapping[str, Any], where: str) -> Any:
-    """Call a model's constructor with the keys that it takes, and likewise the modules nested in it."""
-    keywords = {
-        name: value
-        for name, value in offered.items()
-        if targets.accepts(bound.func, name) and name not in node
-    }
-    for name, inner in bound.keywords.items():
-        if isinstance(inner, functools.partial) and inner.func is _target_of(node[name], where):
-            own = {**offered, "key": by_name(offered["key"], name)}
-            keywords[name] = _called(inner, node[name], own, f"{where}.{name}")
-    return targets.call(bound, where, **keywords)
-
-
-def _target_of(node: Mapping[str, Any], where: str) -> Any:
-    """What a nested node is waiting to call, unless it asked to stay a callable."""
-    return None if node.get("_partial_") else targets.locate(node["_target_"], where)
 
 
 def _is_instance(value: Any, library: str) -> bool:

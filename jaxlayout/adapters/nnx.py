@@ -1,5 +1,6 @@
 """Flax NNX."""
 
+import contextlib
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.pytreelib import DATA_REGISTRY
 
 from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays, Hook, Keys, LossCall, annotation, hooked_class, join
@@ -53,6 +55,20 @@ class NnxAdapter:
             value, metrics = loss(model)
         after = {f"variables/{path}": array for path, _, array in _arrays(nnx.state(model))}
         return value, metrics, {path: after.get(path, arrays[path]) for path in arrays if _is_variable(path)}
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """Lets a traced constructor make the model that it would make eagerly."""
+    # NNX takes a bare array attribute for data, but a traced one for static.
+    tracers = set(jax.core.Tracer.__subclasses__()) - DATA_REGISTRY
+    DATA_REGISTRY.update(tracers)
+    try:
+        # Annotated variables would otherwise ask for a mesh with their own axis names.
+        with nnx.use_eager_sharding(False):
+            yield
+    finally:
+        DATA_REGISTRY.difference_update(tracers)
 
 
 def rngs(keys: Keys) -> nnx.Rngs:

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import AbstractMesh
 
 from jaxlayout import prng
-from jaxlayout.adapters.interface import Arrays
+from jaxlayout.adapters.interface import Arrays, without_mesh
 from jaxlayout.adapters.model import Model
 from jaxlayout.config import targets
 from jaxlayout.config.recipes import options
@@ -103,14 +103,27 @@ class Blueprint:
     @functools.cached_property
     def modules(self) -> Modules:
         """The modules that the loss calls, in order. Asking traces the loss, so its mistakes show too."""
-        survey = Survey()
 
-        def forward(arrays: Arrays, batch: Arrays, keys: Arrays) -> Any:
-            return self.model.loss(self.cast(arrays), self.cast(batch, inputs=True), keys, True, survey)
+        def surveyed(survey: Survey) -> Modules:
+            def forward(arrays: Arrays, batch: Arrays, keys: Arrays) -> Any:
+                return self.model.loss(self.cast(arrays), self.cast(batch, inputs=True), keys, True, survey)
 
+            jax.eval_shape(forward, *shapes)
+            return survey.modules
+
+        arguments = (self._model_arrays, self._abstract_batch(), self._keys)
+        shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arguments)
+        rules = [*self.config.layout.activations.values(), *self.config.layout.remat.values()]
+        # A model that stacks its layers as it runs cannot have them told apart, so those are left alone.
+        choices = (["**"], [pattern for rule in rules for pattern in rule.match])
         with self.settings():
-            jax.eval_shape(forward, self._model_arrays, self._abstract_batch(), self._keys)
-        return survey.modules
+            # Tables that a model caches as it is traced, as Equinox's rotary ones, must suit every mesh.
+            for patterns in choices:
+                with contextlib.suppress(Exception), without_mesh():
+                    return surveyed(Survey(patterns))
+            with contextlib.suppress(Exception):
+                return surveyed(Survey(choices[0]))
+            return surveyed(Survey(choices[1]))  # The model's own errors show here.
 
     def initial_state(self, seeds: Arrays, member: Any, batch: Arrays, given: Arrays) -> Arrays:
         """`given` replaces some of the model's arrays, before the optimizer sees them."""

@@ -53,15 +53,17 @@ def check(config: Config) -> Comparison:
         log.warning(f"Checking without {config.train.compute_dtype}, whose rounding would hide a fault.")
     config = replace(config, train=replace(config.train, matmul_precision="highest", compute_dtype=None))
     sharded = build_program(config)
+    sharded.blueprint.modules  # noqa: B018  (the first trace fills the model's caches, so it has no mesh)
     alone = MeshConfig(dict.fromkeys(config.mesh.axes, 1))
     # The reference has no rules, so that remat and host memory are put to the test as well.
     rules = LayoutConfig(batch=config.layout.batch, logical=config.layout.logical)
-    device = sharded.mesh.local_devices[0]  # type: ignore[union-attr]
+    device = sharded.mesh.local_devices[0]
     single = Program(arrange(sharded.blueprint, alone.axes, rules), build_mesh(alone, [device]))
     state_bytes = sum(single.arrangement.layout.bytes_per_device().values())
     _refuse_if_too_large(2 * state_bytes, device)
     reference = single.compile_gradient()
-    _refuse_if_too_large(2 * state_bytes + reference.memory_analysis().temp_size_in_bytes, device)
+    temporaries = getattr(reference.memory_analysis(), "temp_size_in_bytes", 0)
+    _refuse_if_too_large(2 * state_bytes + temporaries, device)
 
     want_start, want_grads, want_loss = _one_step(single, reference)
     start, grads, loss = _one_step(sharded, sharded.compile_gradient())

@@ -1,7 +1,7 @@
 """What stands around a module's call: one hook to look, and one to apply the rules."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,10 +20,11 @@ from jaxlayout.training.rewrite import remat_mark
 class Survey:
     """Records the modules that are called, with the first array that each returns."""
 
+    patterns: Sequence[str]
     modules: dict[tuple[str, ...], Leaf | None] = field(default_factory=dict)
 
     def wants(self, paths: tuple[str, ...]) -> bool:
-        return True
+        return any(matches(self.patterns, path) for path in paths)
 
     def __call__(self, paths: tuple[str, ...], call: Callable[[], Any]) -> Any:
         self.modules.setdefault(paths, None)

@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh
 
 from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays, Keys
+from jaxlayout.errors import UserError
 from jaxlayout.layout.record import ways
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.training.arrangement import Arrangement
@@ -67,12 +68,13 @@ class Objective:
         def run(arrays: Arrays) -> Outcome:
             if not self.arrangement.step.train.per_example.enabled:
                 return self._plain(arrays, batch, keys, train)
-            each = self._over_examples(
-                lambda one, own: self._plain(arrays, one, own, train).metrics, batch, keys, first
-            )
-            return Outcome(
-                _mean(each), {path: a for path, a in arrays.items() if path.startswith("variables/")}
-            )
+
+            def one(example: Arrays, own: Keys) -> tuple[Arrays, Arrays]:
+                outcome = self._plain(arrays, example, own, train)
+                return outcome.metrics, outcome.variables if train else {}
+
+            each, variables = self._over_examples(one, batch, keys, first)
+            return Outcome(_mean(each), variables)
 
         arrays = self.arrangement.blueprint.cast(arrays)
         if self.mesh.size == 1 and not self.arrangement.step.rules.remat:
@@ -101,20 +103,20 @@ class Objective:
         # Each example's gradient is as large as the gathered weights, so gathering by layer saves nothing.
         gathered = {path: gather(weight, self.mesh) for path, weight in self._weights(arrays).items()}
         blueprint, limit = self.arrangement.blueprint, self.arrangement.step.train.per_example.clip_norm
+        assert limit is not None
 
-        def one(example: Arrays, own: Keys) -> tuple[Arrays, Arrays, jax.Array]:
+        def one(example: Arrays, own: Keys) -> tuple[Any, Arrays]:
             def run(arrays: Arrays) -> Outcome:
                 return rewritten(
                     lambda arrays: self._plain(arrays, example, own, True), blueprint.cast(arrays), self.mesh
                 )
 
             grads, outcome = self._grad(run, gathered)
-            return grads, outcome.metrics, optax.tree.norm(grads)
+            return (grads, outcome.metrics, optax.tree.norm(grads)), outcome.variables
 
-        grads, each, norms = self._over_examples(one, batch, keys, first)
+        (grads, each, norms), variables = self._over_examples(one, batch, keys, first)
         shares = _shares(each) * limit / jnp.maximum(norms, limit)
         total = {path: _scaled(grad, shares).sum(0).astype(grad.dtype) for path, grad in grads.items()}
-        variables = {path: array for path, array in arrays.items() if path.startswith("variables/")}
         return self._in_shards(total), Outcome(_mean(each), variables, norms)
 
     def _grad(self, run: Callable[[Arrays], Outcome], arrays: Arrays) -> tuple[Arrays, Outcome]:
@@ -122,20 +124,35 @@ class Objective:
             outcome = run(arrays | trained)
             return outcome.metrics["loss"], outcome
 
-        return jax.grad(loss, has_aux=True)(
-            {path: arrays[path] for path in self.arrangement.blueprint.trained}
-        )
+        trained = {path: arrays[path] for path in self.arrangement.blueprint.trained}
+        grads, outcome = jax.grad(loss, has_aux=True)(trained)
+        # For a complex parameter, the direction of steepest ascent is the conjugate of JAX's gradient.
+        return {path: g.conj() if jnp.iscomplexobj(g) else g for path, g in grads.items()}, outcome
 
     def _over_examples(
         self, function: Callable[[Arrays, Keys], Any], batch: Arrays, keys: Keys, first: Any
     ) -> Any:
+        """`function` returns a result for each example, and the variables, which all must agree on."""
         step = self.arrangement.step
         size = len(next(iter(batch.values())))
         axes = step.batch_axes if size % ways(step.batch_axes, step.mesh) == 0 else ()
-        mapped = jax.vmap(
-            lambda one, place: function(one, prng.keys_at(keys, place)), spmd_axis_name=axes or None
-        )
-        return mapped({name: field[:, None] for name, field in batch.items()}, first + jnp.arange(size))
+        returned = False
+
+        def one(example: Arrays, place: jax.Array) -> Any:
+            nonlocal returned
+            result, returned = function(example, prng.keys_at(keys, place)), True
+            return result
+
+        mapped = jax.vmap(one, out_axes=(0, None), spmd_axis_name=axes or None)
+        try:
+            return mapped({name: field[:, None] for name, field in batch.items()}, first + jnp.arange(size))
+        except ValueError:
+            if not returned:
+                raise
+            raise UserError(
+                "train.per_example cannot train a model that updates a variable from its input, as with "
+                "batch statistics: each example would give another value. Return it as a metric instead."
+            ) from None
 
     def _weights(self, arrays: Arrays) -> dict[str, Any]:
         if self.mesh.size == 1:

@@ -1,6 +1,9 @@
 """The config's optimizer, for a single model or for one member of an ensemble."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +14,8 @@ from jaxlayout.config import targets
 from jaxlayout.config.schema import EnsembleConfig
 from jaxlayout.errors import UserError, suggestion
 from jaxlayout.layout.paths import flatten, map_with_path, matches, nearest_paths
+
+_LIBRARIES = {"jaxlayout", "optax", "jax", "jaxlib", "numpy", "chex", *sys.stdlib_module_names}
 
 
 def mask(
@@ -46,6 +51,25 @@ def check_patterns(patterns: Sequence[str], paths: Sequence[str], owner: str) ->
             )
 
 
+@contextlib.contextmanager
+def _settings_at_fault() -> Iterator[None]:
+    """Where none of the user's code ran, Optax can only have failed on what the config gave it."""
+    try:
+        yield
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        if any(
+            frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES for frame, _ in frames
+        ):
+            raise
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"The optimizer cannot run with its settings: {type(error).__name__}: {cause}\n"
+            "Check the values in the optimizer node. A number must not be in quotes."
+        ) from None
+
+
+@_settings_at_fault()
 def build_optimizer(node: Mapping[str, Any], ensemble: EnsembleConfig, member: Any) -> Any:
     """`member` may be traced."""
     try:
@@ -61,7 +85,9 @@ def build_optimizer(node: Mapping[str, Any], ensemble: EnsembleConfig, member: A
         )
     if isinstance(optimizer, optax.MultiSteps):
         optimizer = optimizer.gradient_transformation()
-    return optax.with_extra_args_support(optimizer)
+    return optax.GradientTransformationExtraArgs(
+        *map(_settings_at_fault(), optax.with_extra_args_support(optimizer))
+    )
 
 
 def _built(node: Any, settings: Any, size: int, member: Any, where: str) -> Any:

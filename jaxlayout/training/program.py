@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays
+from jaxlayout.errors import UserError
 from jaxlayout.layout.paths import flatten
 from jaxlayout.layout.record import ways
 from jaxlayout.layout.shardings import sharding
@@ -118,19 +119,33 @@ class Program:
         self, function: Any, outputs: Any, *arguments: Any, donate: tuple[int, ...] = ()
     ) -> jax.stages.Traced:
         with self.blueprint.settings(self.mesh.abstract_mesh):
-            return jax.jit(function, out_shardings=outputs, donate_argnums=donate).trace(*arguments)
+            traced = jax.jit(function, out_shardings=outputs, donate_argnums=donate).trace(*arguments)
+        # JAX makes a further argument of a tracer that is left over from the model's construction.
+        if len(traced.jaxpr.in_avals) > len(jax.tree.leaves(arguments)):
+            raise UserError(
+                "The model uses an array that is made from its random keys but is not part of its state: it "
+                "is in a closure, a static field or a global. Keep it in a variable or an array attribute."
+            )
+        return traced
 
     def _step(self, state: Arrays, done: jax.Array, batch: Arrays) -> tuple[Arrays, jax.Array, Arrays]:
         blueprint, train = self.blueprint, self.arrangement.step.train
 
         def update(member: Any, state: Arrays) -> tuple[Arrays, Arrays]:
-            grads, outcome = self.objective.gradient(_model_arrays(state), batch, _keys(state, done))
-            metrics = dict(outcome.metrics)
+            arrays, keys = _model_arrays(state), _keys(state, done)
+
+            def loss_at(params: Any) -> jax.Array:
+                moved = arrays | flatten({"params": params})
+                return self.objective.gradient(moved, batch, keys)[1].metrics["loss"]
+
+            grads, outcome = self.objective.gradient(arrays, batch, keys)
+            metrics, unclipped = dict(outcome.metrics), blueprint.optimizer_view(grads)
             if outcome.norms is not None:
-                spread = {"min": jnp.min, "median": jnp.median, "max": jnp.max}
+                spread: dict[str, Any] = {"min": jnp.min, "median": jnp.median, "max": jnp.max}
                 metrics |= {f"example_norm_{name}": take(outcome.norms) for name, take in spread.items()}
             if train.clip_norm is not None:
-                metrics["grad_norm"] = norm = optax.tree.norm(optax.tree.cast(grads, jnp.float32))
+                wide = [grad.astype(jnp.promote_types(grad.dtype, jnp.float32)) for grad in grads.values()]
+                metrics["grad_norm"] = norm = optax.tree.norm(wide)
                 scale = train.clip_norm / jnp.maximum(norm, train.clip_norm)
                 grads = {path: (grad * scale).astype(grad.dtype) for path, grad in grads.items()}
             params = blueprint.optimizer_view(state)
@@ -139,6 +154,8 @@ class Program:
                 blueprint.optimizer_state(state),
                 params,
                 value=metrics["loss"],
+                grad=unclipped,
+                value_fn=loss_at,
             )
             changed = flatten({"params": optax.apply_updates(params, updates), "optimizer": optimizer_state})
             # A schedule's float32 can promote lower-precision state, which must keep its type.

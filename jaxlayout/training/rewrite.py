@@ -65,11 +65,10 @@ def gather(weight: Any, mesh: AbstractMesh) -> Any:
 
 def rewritten(function: Callable[[Any], Any], weights: Any, mesh: AbstractMesh) -> Any:
     """`function(weights)`, with each `Weight` gathered where it is used and marked calls rematerialised."""
-    leaves, structure = jax.tree.flatten(weights, is_leaf=_is_weight)
-    values = structure.unflatten(leaf.value if _is_weight(leaf) else leaf for leaf in leaves)
+    values = jax.tree.map(lambda leaf: leaf.value if _is_weight(leaf) else leaf, weights, is_leaf=_is_weight)
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(values)
-    outputs = _Interpreter(mesh).run(traced, leaves)
-    return jax.tree.structure(shapes).unflatten(gather(output, mesh) for output in outputs)
+    outputs = _Interpreter(mesh).run(traced, jax.tree.leaves(weights, is_leaf=_is_weight))
+    return jax.tree.unflatten(jax.tree.structure(shapes), [gather(output, mesh) for output in outputs])
 
 
 @dataclass(frozen=True)
@@ -151,8 +150,9 @@ class _Interpreter:
     def _inside(self, eqn: Any, operands: list[Any]) -> list[Any]:
         """Bind a scan or a checkpoint again, with its body rewritten."""
         old = eqn.params["jaxpr"]
-        closed = isinstance(old, core.ClosedJaxpr)
-        avals = [var.aval for var in (old.jaxpr if closed else old).invars]
+        avals: list[Any] = [
+            var.aval for var in (old.jaxpr if isinstance(old, core.ClosedJaxpr) else old).invars
+        ]
         is_scan = eqn.primitive.name == "scan"
         inner = replace(self, in_loop=self.in_loop or is_scan, in_remat=not is_scan)
         outside, pieces = [], []
@@ -176,8 +176,12 @@ class _Interpreter:
                 w.value if w else gather(out, self.mesh) for w, out in zip(passed_on, outputs, strict=True)
             ]
 
-        new = jax.make_jaxpr(body)(*avals)
-        outputs = _bind(eqn, outside, jaxpr=new if closed else new.jaxpr)
+        if is_scan:
+            outputs = _bind(eqn, outside, jaxpr=jax.make_jaxpr(body)(*avals))
+        else:
+            # Unlike the primitive, this takes the constants that an inlined `jit` brings.
+            options = {name: eqn.params[name] for name in ("policy", "prevent_cse")}
+            outputs = jax.checkpoint(body, **options)(*outside)
         return [
             weight.dims(out, [None] * (out.ndim - len(weight.stored)) + [*range(len(weight.stored))])
             if weight

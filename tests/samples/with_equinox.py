@@ -63,3 +63,19 @@ def loss(model, batch, *, keys, train, state):
     mapped = jax.vmap(model, in_axes=(0, None, 0), out_axes=(0, None), axis_name="batch")
     found, state = mapped(x, state, jax.random.split(keys["dropout"], len(x)))
     return jnp.mean((found - batch["y"].reshape(x.shape)) ** 2), {"state": state}
+
+
+class Restacking(eqx.Module):
+    """Has rotary tables that Equinox caches for the process, and stacks its layers as it runs."""
+
+    rotary: eqx.nn.RotaryPositionalEmbedding
+    layers: list
+
+    def __init__(self, key):
+        self.rotary = eqx.nn.RotaryPositionalEmbedding(32)
+        self.layers = [eqx.nn.Linear(32, 32, key=own) for own in jax.random.split(key)]
+
+    def __call__(self, x):
+        stack = jax.tree.map(lambda *arrays: jnp.stack(arrays), *self.layers)
+        h = jax.vmap(eqx.filter_jit(self.rotary))(x)
+        return jax.lax.scan(lambda h, layer: (jax.vmap(jax.vmap(layer))(h), None), h, stack)[0]
