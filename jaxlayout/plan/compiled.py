@@ -135,14 +135,16 @@ def _activation_findings(found: list[Collective], arrangement: Arrangement) -> l
         weights |= {outline(shape[start:]) for shape in shapes for start in (0, 1)}
     meant = {"expert", *(a for field in arrangement.inputs.values() for axes in field.spec[1:] for a in axes)}
     specs = (rule.spec or () for rule in step.rules.activations.values())
-    meant |= {axis for spec in specs for axes in spec if isinstance(axes, tuple) for axis in axes}
-    meant -= set(step.batch_axes) - {"expert"}
+    ruled = {axis for spec in specs for axes in spec if isinstance(axes, tuple) for axis in axes}
+    ruled -= set(step.batch_axes)
     suspects: dict[tuple[str, tuple[str, ...], tuple[int, ...]], int] = {}
     for one in found:
         sums = one.op in ("all-reduce", "reduce-scatter")
         # A product that overlaps with its collective is compiled to permutes.
         expected = sums or one.op == "collective-permute"
         if meant.issuperset(one.axes) or (expected and not set(one.axes) & set(step.batch_axes)):
+            continue
+        if one.op == "all-gather" and (meant | ruled).issuperset(one.axes):
             continue
         for shape, size in one.arrays:
             padded_gradient = expected and len(outline(shape)) < 3

@@ -1,6 +1,7 @@
 """What one step needs of one device: memory, traffic and time, estimated from its trace."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,18 +117,35 @@ def estimate(arrangement: Arrangement, hardware: Hardware, step: TracedStep | No
             moved += work.op.times * sum(s.bytes for s in (*work.inputs, *work.outputs) if is_stored(s))
     times = Times(compute, moved / hardware.memory_bandwidth, weights, activations)
 
-    caveats = [f"What runs inside `{name}` is not counted." for name in sorted(step.graph.unseen - {"while"})]
-    caveats += ["A while loop is counted as one iteration."] * ("while" in step.graph.unseen)
+    caveats = list(_caveats(arrangement, step, traffic))
     caveats += ["Attention is taken to run in cuDNN's kernel, which stores no scores."] * bool(fused)
-    if any(arrangement.layout.bytes_per_device("pinned_host").values()):
-        caveats.append("Copies of the state in host memory are not counted, in memory or in time.")
-    if config.train.matmul_precision in ("high", "highest", "float32"):
-        caveats.append("Times are for the default matmul precision; a higher one is several times slower.")
     if hardware.cudnn_attention and 0.75 < memory.peak / hardware.capacity <= 1:
         caveats.append(
             "JAX takes only 75% of a GPU's memory unless you set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95."
         )
     return Estimate(hardware, memory, traffic, times, repeated / compute if compute else 0.0, caveats)
+
+
+def _caveats(arrangement: Arrangement, step: TracedStep, traffic: dict[str, dict[str, int]]) -> Iterator[str]:
+    for name in sorted(step.graph.unseen):
+        looped = name == "while"
+        yield (
+            "A while loop is counted as one iteration."
+            if looped
+            else f"What runs inside `{name}` is not counted."
+        )
+    if any(arrangement.layout.bytes_per_device("pinned_host").values()):
+        yield "Copies of the state in host memory are not counted, in memory or in time."
+    if arrangement.step.train.matmul_precision in ("high", "highest", "float32"):
+        yield "Times are for the default matmul precision; a higher one is several times slower."
+    data_axes = {axis for field in arrangement.inputs.values() for axes in field.spec for axis in axes}
+    total = sum(sum(sent.values()) for sent in traffic.values())
+    for axis, sent in traffic.items():
+        if axis not in data_axes and sent["weights"] > 0.1 * total:
+            yield (
+                f"Weights travel along {axis}, which is meant to keep them split. Rules seem to be at odds, "
+                "and the compiler may then need far more memory than estimated. Check with --compile."
+            )
 
 
 def _takes_cudnn(arrangement: Arrangement) -> bool:

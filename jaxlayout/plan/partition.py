@@ -90,6 +90,10 @@ class _Partitioner:
         if op.name == "reshape":
             (old, *_), (new,) = op.inputs, op.outputs
             return [reshaped(self.splits[new], new.shape, old.shape)], [self.splits[new]], frozenset(), 1
+        if op.name == "convert_element_type" and op.outputs[0].itemsize < op.inputs[0].itemsize:
+            own = self.splits[op.inputs[0]]
+            if _all(own) > _all(self.splits[op.outputs[0]]):  # Narrow first, and gather afterwards.
+                return [own], [own], frozenset(), 1
         labels, count = self.specs.labels[op], len(op.inputs)
         wanted: dict[Hashable, tuple[Factor, ...]] = {}
         for value, names in zip(op.outputs, labels[count:], strict=True):
@@ -132,7 +136,9 @@ class _Partitioner:
         elif op.name == "convert_element_type":
             passes = op.outputs[0].itemsize <= op.inputs[0].itemsize or self._accumulates(following)
         elif op.name == "sharding_constraint":
-            passes = following is not None and following.name == op.name
+            # A sum that is split straight afterwards becomes a reduce-scatter.
+            after = _all(self.splits[following.outputs[0]]) if following else frozenset()
+            passes = following is not None and (following.name == op.name or partial[0].unsummed <= after)
         else:
             passes = op.name in ("transpose", "reshape", "squeeze", "leave")
         return partial[0].unsummed if passes else frozenset()

@@ -18,7 +18,7 @@ from jaxlayout.training.arrangement import Arrangement
 SHOWN = 5
 MAX_EFFORT = 600_000
 """About half a minute. A model whose layers are not scanned can reach it."""
-_REFINED = 12
+_REFINED = 20
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,9 @@ class Search:
                 found += self._try([replace(choice, accumulate=accumulate) for choice in hopeful])
         # Less remat is faster but larger, so it is tried only on the best of what fits with the most.
         best = sorted(found, key=lambda candidate: candidate.rank)[: _REFINED if saving else 0]
-        found += self._try([replace(c.choice, remat=remat) for c in best for remat in (NONE, DOTS)], always=2)
+        for remat in (DOTS, NONE):
+            best = self._try([replace(candidate.choice, remat=remat) for candidate in best])
+            found += best
         safe = [candidate for candidate in found if candidate.estimate.verdict == "fits"]
         self.candidates = sorted(safe or found, key=lambda candidate: candidate.rank)[:SHOWN]
         return self
@@ -126,10 +128,10 @@ class Search:
             else:
                 yield choice
 
-    def _try(self, choices: Sequence[Choice], always: int = 1) -> list[Candidate]:
+    def _try(self, choices: Sequence[Choice]) -> list[Candidate]:
         found = []
         for place, choice in enumerate(choices):
-            if self.trials.effort > MAX_EFFORT and place >= always:
+            if self.trials.effort > MAX_EFFORT and place > 0:
                 self.counts["untried"] += 1
                 continue
             try:

@@ -86,6 +86,13 @@ def test_any_operation_can_be_estimated():
     assert "A while loop is counted as one iteration." in text and "It fits: an estimated" in text
 
 
+def test_rules_that_make_weights_travel_along_tensor_are_doubted():
+    run = [STACK, "mesh.axes.tensor=4", "--hardware", "v5e-8"]
+    sequence = "+layout.activations.all={match:layer/up,spec:[fsdp,tensor,null]}"
+    assert "Weights travel along tensor" in output(*run, sequence)
+    assert "Weights travel" not in output(*run)
+
+
 def test_on_a_gpu_the_built_in_attention_stores_no_scores():
     def activations(kernel):
         model = [
