@@ -1,6 +1,7 @@
 """Finds the command, and turns a user's mistake into one message and exit status 2."""
 
 import importlib
+import io
 import logging
 import sys
 
@@ -31,6 +32,8 @@ def main(argv: list[str] | None = None) -> int:
         commands = "\n".join(f"  {command:<9}{text}" for command, text in COMMANDS.items())
         print(f"usage: jaxlayout COMMAND ...\n\n{commands}\n\njaxlayout COMMAND --help says more.")
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # As stderr does, for names outside the locale.
     handler, level = _ToStderr(), log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)

@@ -11,7 +11,7 @@ _MAX_BYTES = 2 << 30
 
 def keep_compiled_programs() -> None:
     """A folder that the user has given JAX, and its settings, are left as they are."""
-    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
+    if jax.config.jax_compilation_cache_dir is not None:
         return
     folder = cache_folder() / "compiled"
     if os.access(next(path for path in (folder, *folder.parents) if path.exists()), os.W_OK):
