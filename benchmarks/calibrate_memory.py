@@ -37,7 +37,7 @@ TUNING = [
     ("experts", 1024, 6, 1024, 32, "v5p-16", "data=8", False),
     ("experts", 1536, 6, 1024, 16, "v5p-16", "expert=8", False),
 ]
-# The estimator's rules were settled before these were compared.
+# No rule of the estimator was fitted to these. Move one that leads to a rule up, and add a new one.
 HELD_OUT = [
     ("llama", 3072, 28, 2048, 32, "v6e-16", "fsdp=16", True),
     ("llama", 1536, 12, 2048, 8, "v4-16", "data=8", False),
@@ -58,7 +58,7 @@ HELD_OUT = [
     ("experts", 2048, 6, 1024, 16, "v6e-8", "expert=4 tensor=2", True),
     ("llama", 2048, 16, 8192, 4, "v5e-16", "fsdp=4 context=4", True),
 ]
-# The built-in recipes at full size, which were also compared only afterwards.
+# The built-in recipes at full size.
 RECIPES = {
     "r1": ("llama-8b", 4096, 32, 8192, 64, "v5p-32", "fsdp=16", True),
     "r2": ("llama-70b", 8192, 80, 8192, 64, "v5p-256", "fsdp=32 tensor=4", True),
@@ -170,7 +170,7 @@ def row(name, peak):
         "yes" if remat else "no",
     ]
     cells += [f"{plan.memory.peak / 2**30:.2f}"]
-    cells += [f"{peak / 2**30:.2f}", f"{plan.memory.peak / peak - 1:+.0%}"] if peak else ["", ""]
+    cells += [f"{peak / 2**30:.2f}", f"{plan.memory.peak / peak - 1:+z.0%}"] if peak else ["", ""]
     cells += [plan.verdict, "fits" if peak and peak <= plan.hardware.capacity else "does not fit"]
     return f"| {' | '.join(cells)} |"
 
