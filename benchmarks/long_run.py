@@ -2,7 +2,8 @@
 
     python -m benchmarks.long_run --steps 20000 --processes 1
 
-Other work on the machine moves a step's wall time, so the processor time of a step is compared as well.
+A shared machine's speed drifts, so a step's processor time is also given in units of a fixed piece of work,
+timed with each line of metrics.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import os
 import statistics
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 from tests.cluster.launch import TRAIN, Job
@@ -26,16 +28,20 @@ class Gauge:
 
     def log(self, values, step):
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        reading = {"step": step, "mib": resident / 2**20, "cpu": time.process_time()}
+        began = time.thread_time()
+        sorted(map(str, range(2000)))
+        yardstick = time.thread_time() - began
+        reading = {"step": step, "mib": resident / 2**20, "cpu": time.process_time(), "yardstick": yardstick}
         with self._file.open("a") as file:
             print(json.dumps(reading | {"wall": values["seconds_per_step"]}), file=file)
 
 
 def summary(readings):
-    steps = readings[-1]["step"] - readings[0]["step"]
+    costs = [((b["cpu"] - a["cpu"]) / (b["step"] - a["step"]), b["yardstick"]) for a, b in pairwise(readings)]
     return {
         "mib": statistics.median(reading["mib"] for reading in readings),
-        "cpu_ms": 1e3 * (readings[-1]["cpu"] - readings[0]["cpu"]) / steps,
+        "cpu_ms": 1e3 * statistics.median(cost for cost, _ in costs),
+        "cpu_units": statistics.median(cost / yardstick for cost, yardstick in costs),
         "wall_ms": 1e3 * statistics.median(reading["wall"] for reading in readings),
     }
 
@@ -70,9 +76,9 @@ def main():
         readings[end - 1]["step"]: summary(readings[end - size : end])
         for end in range(size, len(readings) + 1, size)
     }
-    print("until step  resident MiB  processor ms/step  wall ms/step")
+    print("until step  resident MiB  processor ms/step    in units  wall ms/step")
     for step, part in parts.items():
-        print(f"{step:10}  {part['mib']:12.1f}  {part['cpu_ms']:17.3f}  {part['wall_ms']:12.3f}")
+        print("{:10}  {mib:12.1f}  {cpu_ms:17.3f}  {cpu_units:10.2f}  {wall_ms:12.3f}".format(step, **part))
     _, early, *_, late = parts.values()  # The first part compiles.
     print("last part / second part:", ", ".join(f"{name} {late[name] / early[name]:.3f}" for name in late))
 

@@ -16,6 +16,7 @@ from jaxlayout.errors import UserError, printable
 
 Checksums = dict[str, dict[int, str]]
 """For each array, the checksum of each chunk by its number."""
+_zarr_files: dict[tuple[str, Shape, Shape], bytes] = {}
 
 
 def check_storable(contents: Contents) -> None:
@@ -38,6 +39,14 @@ def _check_names(nodes: dict[str, Node]) -> None:
         orbax_format.check_name(node)
         if max(len(part.encode()) for part in node.name.split("/")) > 255:
             raise UserError(f"The name {node.name!r} is over 255 bytes, too long for a folder. Shorten it.")
+
+
+def _zarr_json(array: StoredArray, store: ts.TensorStore) -> bytes:
+    # TensorStore's to_json leaks its result, which would add up over a long run's saves.
+    kind = array.data_dtype.name, tuple(array.data_shape), tuple(array.chunk)
+    if kind not in _zarr_files:
+        _zarr_files[kind] = json.dumps(store.spec().to_json()["metadata"] | {"zarr_format": 3}).encode()
+    return _zarr_files[kind]
 
 
 class Writer:
@@ -94,8 +103,7 @@ class Writer:
         files |= {f"{item}/{storage.COMMIT_FILE}": b"" for item in self.contents.items if item}
         chunks, custom_keys = {}, {}
         for name, array in self.contents.arrays.items():
-            metadata = self._stores[name].spec().to_json()["metadata"]
-            files[f"{array.node.folder}/zarr.json"] = json.dumps(metadata | {"zarr_format": 3}).encode()
+            files[f"{array.node.folder}/zarr.json"] = _zarr_json(array, self._stores[name])
             count = math.prod(boxes.grid(array.data_shape, array.chunk))
             chunks[name] = "".join(self.checksums[name][number] for number in range(count))
             if array.custom_key:
