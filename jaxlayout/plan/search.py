@@ -17,7 +17,7 @@ from jaxlayout.training.arrangement import Arrangement
 
 SHOWN = 5
 MAX_EFFORT = 600_000
-"""About half a minute. A model whose layers are not scanned can reach it."""
+"""Under a minute. A model whose layers are not scanned can reach it."""
 _REFINED = 20
 
 
@@ -59,7 +59,7 @@ class Search:
     def run(self) -> "Search":
         train, saving = self.trials.config.train, FULL if self.trials.remat_patterns() else None
         choices = [replace(choice, remat=saving) for choice in self._distinct(self._choices())]
-        found = self._try(choices)
+        found = self._try(choices, share=2 / 3)
         sized = [(candidate.choice, candidate.estimate.memory) for candidate in self.tried]
         for accumulate in _divisors(train.batch_size):
             enough = any(c.estimate.verdict == "fits" or not c.choice.accumulate for c in found)
@@ -67,9 +67,9 @@ class Search:
                 hopeful = [choice for choice, memory in sized if self._could_fit(memory, accumulate)]
                 found += self._try([replace(choice, accumulate=accumulate) for choice in hopeful])
         # Less remat is faster but larger, so it is tried only on the best of what fits with the most.
-        best = sorted(found, key=lambda candidate: candidate.rank)[: _REFINED if saving else 0]
-        for remat in (DOTS, NONE):
-            best = self._try([replace(candidate.choice, remat=remat) for candidate in best])
+        best = sorted(found, key=lambda c: (c.rank[0], c.estimate.memory.peak))[: _REFINED if saving else 0]
+        for remat, share in ((DOTS, 5 / 6), (NONE, 1)):
+            best = self._try([replace(candidate.choice, remat=remat) for candidate in best], share)
             found += best
         safe = [candidate for candidate in found if candidate.estimate.verdict == "fits"]
         self.candidates = sorted(safe or found, key=lambda candidate: candidate.rank)[:SHOWN]
@@ -128,10 +128,11 @@ class Search:
             else:
                 yield choice
 
-    def _try(self, choices: Sequence[Choice]) -> list[Candidate]:
+    def _try(self, choices: Sequence[Choice], share: float = 1) -> list[Candidate]:
+        """Those that fit, of as many as this share of the effort allows."""
         found = []
         for place, choice in enumerate(choices):
-            if self.trials.effort > MAX_EFFORT and place > 0:
+            if self.trials.effort > share * MAX_EFFORT and place > 0:
                 self.counts["untried"] += 1
                 continue
             try:

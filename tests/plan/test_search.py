@@ -74,6 +74,12 @@ def test_remat_and_then_accumulation_come_only_when_needed(tmp_path, own_layout_
     assert "Nothing fits." in hopeless
 
 
+def test_a_search_that_runs_out_of_effort_says_so_and_still_tries_less_remat(own_layout_only, monkeypatch):
+    monkeypatch.setattr(search, "MAX_EFFORT", 2000)
+    text = output(STACK, "--hardware", "h100-8", "--search")
+    assert "were not tried" in text and "remat" not in text.splitlines()[-1]
+
+
 def test_a_mesh_that_does_not_suit_the_hardware_is_searched_from(tmp_path, own_layout_only, capsys):
     found = plan(STACK, *ONLY_FSDP, "mesh.axes.fsdp=3", "--hardware", hardware_file(tmp_path), "--search")
     assert found["mesh"]["fsdp"] == 8 and "The layout shown is the search's" in capsys.readouterr().err
