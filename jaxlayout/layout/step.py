@@ -75,7 +75,9 @@ class StepLayout:
         return (matching[-1][1].policy or "full") if matching else None
 
     def check_modules(self, modules: Modules, policies: list[str], mistakes: Mistakes) -> None:
-        shapes = {path: output and output.shape for paths, output in modules.items() for path in paths}
+        shapes = {
+            path: output.shape if output else None for paths, output in modules.items() for path in paths
+        }
         self._activations(mistakes).check(shapes)
         Section("remat", self.rules.remat, self.mesh, mistakes).check(shapes)
         for name, rule in self.rules.remat.items():
