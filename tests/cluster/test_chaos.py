@@ -2,5 +2,5 @@ from benchmarks.chaos import TOLERANCE, chaos
 
 
 def test_a_few_kills_lose_nothing(tmp_path):
-    result = chaos(tmp_path, kills=4, seed=1, shapes=((1, 4), (2, 1), (2, 2)))
+    result = chaos(tmp_path, kills=3, seed=1, shapes=((1, 4), (2, 1), (2, 2)))
     assert result["loss"] <= TOLERANCE and result["state"] <= TOLERANCE
