@@ -56,7 +56,7 @@ def compose(overrides: Sequence[str], stored: dict[str, Any] | None = None) -> D
         with hydra.initialize_config_dir(str(shipped("conf")), version_base="1.3"):
             try:
                 composed = hydra.compose("config", prepared)
-            except (HydraException, OmegaConfBaseException) as error:
+            except (HydraException, OmegaConfBaseException, OSError) as error:
                 raise UserError(_explain(error, prepared)) from None
             except ValueError as error:
                 raise UserError(f"An override has a name where a list needs an index: {error}.") from None

@@ -142,7 +142,7 @@ def test_a_full_disk_leaves_nothing(saved, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("old", "new"), itertools.permutations([(8, 1), (1, 8), (2, 4), (4, 1)], 2))
+@pytest.mark.parametrize(("old", "new"), list(itertools.permutations([(8, 1), (1, 8), (2, 4), (4, 1)], 2)))
 def test_a_chunk_the_size_of_a_shard_is_decoded_once(old, new):
     shape = (16384, 16384)
     stored, shard = (tuple(16384 // n for n in mesh) for mesh in (old, new))

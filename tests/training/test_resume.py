@@ -169,5 +169,5 @@ def test_token_ids_outside_the_vocabulary_are_an_error(tmp_path):
 
 def test_names_that_cannot_be_saved_are_refused_before_the_first_step(tmp_path):
     with pytest.raises(UserError, match="over 255 bytes"):
-        run(tmp_path / "run", f"+prng.streams.{'x' * 300}.seed=1")
+        run(tmp_path / "run", f"+prng.streams={{{'x' * 300}:null}}")
     assert not (tmp_path / "run").exists()
