@@ -28,10 +28,9 @@ class Batches:
         self.batch_size = batch_size
         self.seed = int(seed)
         self.examples = count_examples(source)
-        self.fields: dict[str, Field] = {
-            name: (array.shape, held_dtype(array.dtype))
-            for name, array in as_arrays(source[0], "Data item 0").items()
-        }
+        first = as_arrays(source[0], "Data item 0")
+        self.fields: dict[str, Field] = {name: (a.shape, held_dtype(a.dtype)) for name, a in first.items()}
+        self._usual = [(name, array.shape, array.dtype) for name, array in first.items()]
 
     def indices(self, step: int) -> np.ndarray:
         """The examples of a step, counted from 0. Each epoch has each once; a batch may span epochs."""
@@ -47,11 +46,18 @@ class Batches:
             stacked = self.source.rows(wanted)
         else:
             found = zip(fetch(self.source, wanted), wanted, strict=True)
-            items = [self._checked(item, f"Data item {index}") for item, index in found]
-            stacked = {name: np.stack([item[name] for item in items]) for name in self.fields}
+            items = [item if self._is_usual(item) else self._checked(item, index) for item, index in found]
+            stacked = {name: np.array([item[name] for item in items]) for name in self.fields}
         return {name: narrow(stacked[name], dtype, name, wanted) for name, (_, dtype) in self.fields.items()}
 
-    def _checked(self, item: Any, label: str) -> Item:
+    def _is_usual(self, item: Any) -> bool:
+        """NumPy arrays just like item 0's. Telling so takes a fraction of the full check's time."""
+        return type(item) is dict and self._usual == [
+            type(array) is np.ndarray and (name, array.shape, array.dtype) for name, array in item.items()
+        ]
+
+    def _checked(self, item: Any, index: int) -> Item:
+        label = f"Data item {index}"
         arrays = as_arrays(item, label)
         if arrays.keys() != self.fields.keys():
             name = min(arrays.keys() ^ self.fields.keys())

@@ -33,36 +33,11 @@ class DeferredLogits(NamedTuple):
     """(batch, length): the experts' balancing loss for each token's document."""
 
     def logits(self) -> jax.Array:
-        return _unfused_gradient(jnp.einsum("btd,vd->btv", self.hidden, self.table))
-
-
-@jax.custom_jvp
-def _unfused_gradient(x: jax.Array) -> jax.Array:
-    """The identity, for a product's result.
-
-    XLA's CPU backend transposes that result's gradient, and fuses the work that made it into the strided
-    loop. Keeping the two apart saves about a quarter of a small model's step.
-    """
-    return x
-
-
-@_unfused_gradient.defjvp
-def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    return *primals, _barrier_on_cpu(*tangents)
-
-
-@jax.jit
-def _barrier_on_cpu(x: jax.Array) -> jax.Array:
-    return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
-
-
-class Linear(nnx.Linear):
-    def __call__(self, inputs: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
-        return _unfused_gradient(super().__call__(inputs, *args, **kwargs))
+        return jnp.einsum("btd,vd->btv", self.hidden, self.table)
 
 
 def linear(inputs: int, outputs: int, *, bias: bool, std: float = INIT_STD, rngs: nnx.Rngs) -> nnx.Linear:
-    return Linear(inputs, outputs, use_bias=bias, kernel_init=nnx.initializers.normal(std), rngs=rngs)
+    return nnx.Linear(inputs, outputs, use_bias=bias, kernel_init=nnx.initializers.normal(std), rngs=rngs)
 
 
 def residual_std(layers: int, std: float = INIT_STD) -> float:

@@ -14,10 +14,13 @@ def is_cpu(mesh: Mesh | AbstractMesh) -> bool:
 
 
 def compiler_options(gathers_weights: bool) -> dict[str, Any]:
-    options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+    # The default scheduler starts all that it can at once, such as gathering every layer's weights.
+    options = {
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    }
     if gathers_weights:
-        # Otherwise all layers' weights are gathered first, and all their gradients held for one sum.
-        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+        # Otherwise all layers' whole gradients are held for one sum.
         options["xla_disable_hlo_passes"] = "cpu-all-reduce-combiner"
     return options
 

@@ -31,6 +31,7 @@ class Outcome(NamedTuple):
 class Objective:
     arrangement: Arrangement
     mesh: AbstractMesh
+    on_cpu: bool
 
     def gradient(self, arrays: Arrays, batch: Arrays, keys: Keys) -> tuple[Arrays, Outcome]:
         """Of the whole batch, which has a leading dimension of micro-batches where there are several."""
@@ -77,9 +78,10 @@ class Objective:
             return Outcome(_mean(each), variables)
 
         arrays = self.arrangement.blueprint.cast(arrays)
-        if self.mesh.size == 1 and not self.arrangement.step.rules.remat:
-            return run(arrays)
-        return rewritten(run, self._weights(arrays), self.mesh)
+        step = self.arrangement.step
+        # Merging a row's dimensions would move data if any but the first were split.
+        flat = self.on_cpu and ways(step.batch_axes, step.mesh) == self.mesh.size
+        return rewritten(run, self._weights(arrays), self.mesh, flat)
 
     def _plain(self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool) -> Outcome:
         blueprint, step = self.arrangement.blueprint, self.arrangement.step
@@ -155,8 +157,6 @@ class Objective:
             ) from None
 
     def _weights(self, arrays: Arrays) -> dict[str, Any]:
-        if self.mesh.size == 1:
-            return arrays
         weights: dict[str, Any] = {}
         for path, array in arrays.items():
             stored, used = self.arrangement.weight_specs(path)

@@ -25,7 +25,7 @@ class Program:
 
     def __init__(self, arrangement: Arrangement, mesh: Mesh | AbstractMesh) -> None:
         self.arrangement, self.blueprint, self.mesh = arrangement, arrangement.blueprint, mesh
-        self.objective = Objective(arrangement, mesh.abstract_mesh)
+        self.objective = Objective(arrangement, mesh.abstract_mesh, cpu.is_cpu(mesh))
         self.replicated = sharding(mesh, ())
         self.shardings = {
             path: sharding(mesh, a.spec, a.memory) for path, a in arrangement.layout.arrays.items()

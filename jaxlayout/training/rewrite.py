@@ -56,24 +56,31 @@ class Weight:
 def gather(weight: Any, mesh: AbstractMesh) -> Any:
     if not isinstance(weight, Weight):
         return weight
-    # Transposed, the first constraint puts the gradient into the weight's own shards.
-    value = jax.lax.with_sharding_constraint(weight.value, sharding(mesh, weight.stored))
+    value = weight.value
+    if mesh.size > 1:
+        # Transposed, this puts the gradient into the weight's own shards.
+        value = jax.lax.with_sharding_constraint(value, sharding(mesh, weight.stored))
     if weight.used != weight.stored:
         value = jax.lax.with_sharding_constraint(value, sharding(mesh, weight.used))
     return functools.reduce(lambda value, view: view(value), weight.views, value)
 
 
-def rewritten(function: Callable[[Any], Any], weights: Any, mesh: AbstractMesh) -> Any:
-    """`function(weights)`, with each `Weight` gathered where it is used and marked calls rematerialised."""
+def rewritten(function: Callable[[Any], Any], weights: Any, mesh: AbstractMesh, flat: bool = False) -> Any:
+    """`function(weights)`, with each `Weight` gathered where it is used and marked calls rematerialised.
+
+    With `flat`, a stack of rows times a weight becomes one plain matrix product, whose gradient the CPU's
+    compiler handles far better.
+    """
     values = jax.tree.map(lambda leaf: leaf.value if _is_weight(leaf) else leaf, weights, is_leaf=_is_weight)
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(values)
-    outputs = _Interpreter(mesh).run(traced, jax.tree.leaves(weights, is_leaf=_is_weight))
+    outputs = _Interpreter(mesh, flat).run(traced, jax.tree.leaves(weights, is_leaf=_is_weight))
     return jax.tree.unflatten(jax.tree.structure(shapes), [gather(output, mesh) for output in outputs])
 
 
 @dataclass(frozen=True)
 class _Interpreter:
     mesh: AbstractMesh
+    flat: bool
     in_loop: bool = False
     in_remat: bool = False
 
@@ -140,7 +147,8 @@ class _Interpreter:
             return [view]
 
         def use(*operands: Any) -> list[Any]:
-            return _bind(eqn, [gather(operand, self.mesh) for operand in operands])
+            arrays = [gather(operand, self.mesh) for operand in operands]
+            return _flat_product(eqn, *arrays) if self.flat and _is_stacked(eqn) else _bind(eqn, arrays)
 
         if _keeps_operands(eqn) and not self.in_remat and any(w.stored != w.used for w in weights):
             # The backward pass gathers again, instead of keeping every layer's gathered weights.
@@ -188,6 +196,22 @@ class _Interpreter:
             else out
             for weight, out in zip(passed_on, outputs, strict=True)
         ]
+
+
+def _is_stacked(eqn: Any) -> bool:
+    """Whether this is `rows @ matrix`, with the rows in more than one dimension."""
+    if eqn.primitive.name != "dot_general":
+        return False
+    (contracted, _), (batched, _) = eqn.params["dimension_numbers"]
+    rows, matrix = (var.aval.ndim for var in eqn.invars)
+    return rows > 2 and matrix == 2 and tuple(contracted) == (rows - 1,) and not batched
+
+
+def _flat_product(eqn: Any, rows: Any, matrix: Any) -> list[Any]:
+    (_, contracted), batched = eqn.params["dimension_numbers"]
+    flat = jax.lax.collapse(rows, 0, rows.ndim - 1)
+    (product,) = _bind(eqn, [flat, matrix], dimension_numbers=(((1,), contracted), batched))
+    return [product.reshape(eqn.outvars[0].aval.shape)]
 
 
 def _keeps_operands(eqn: Any) -> bool:

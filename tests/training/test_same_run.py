@@ -42,7 +42,7 @@ def test_the_known_wrong_gradients_are_right():
 def test_check_catches_them_with_the_cure_switched_off(monkeypatch, capsys):
     command = ["check", f"+recipe={REGRESSION}", *TRAP, *CUBE]
     assert main(command) == 0
-    monkeypatch.setattr(objective, "rewritten", lambda function, weights, _: function(weights))
+    monkeypatch.setattr(objective, "rewritten", lambda function, weights, *_: function(weights))
     monkeypatch.setattr(objective.Objective, "_weights", lambda _, arrays: arrays)
     capsys.readouterr()
     assert main(command) == 1
