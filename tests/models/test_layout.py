@@ -1,5 +1,6 @@
 """The `transformer` layout: the same gradients as one device, for a fraction of the work and memory."""
 
+import dataclasses
 import functools
 import re
 
@@ -40,6 +41,8 @@ def compiled_gradient(model, *overrides, **axes):
 
     state = jax.tree.map(value, program.abstract_state)
     batch = jax.device_put(BATCH, {name: field.sharding for name, field in program.abstract_batch().items()})
+    # A CPU flattens its products on some meshes only, and a share must compare the same program.
+    program.objective = dataclasses.replace(program.objective, on_cpu=False)
     compiled = program.compile_gradient()
     return compiled, jax.device_get(compiled(state, program.counter(0), batch))
 
