@@ -1,5 +1,7 @@
 """Streams: what a key depends on, that none collide, and what each implementation gives up."""
 
+import functools
+
 import jax
 import jax.extend.random
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ import pytest
 from jaxlayout import prng
 from jaxlayout.config.compose import load_config
 from jaxlayout.errors import UserError
+from jaxlayout.training import cpu
 from tests.runs import first_gradient, losses, mesh, program, run
 
 pytestmark = pytest.mark.core
@@ -31,6 +34,8 @@ IMPLS = [
     "unsafe_rbg",
     "tests.test_prng.OWN",
 ]
+# Unoptimised, as the other tests compile, JAX 0.10 takes exponential time over chained threefry4x32 folds.
+OPTIMISED = {"xla_backend_optimization_level": 3}
 OLD_JAX = jax.__version_info__ < (0, 11)
 
 
@@ -57,7 +62,7 @@ def test_a_key_depends_on_its_own_stream_alone():
 def test_no_two_keys_collide(impl):
     found = streams(f"prng.impl={impl}")
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=OPTIMISED)
     def all_keys(seeds):
         def layers(key):
             return jax.lax.map(lambda layer: jax.random.key_data(prng.by_number(key, layer)), jnp.arange(16))
@@ -79,7 +84,10 @@ def test_unsafe_rbgs_own_fold_does_collide():
 
 
 @pytest.mark.parametrize("choice", [*(f"prng.impl={impl}" for impl in IMPLS[1:]), "prng.partitionable=false"])
-def test_every_implementation_gives_the_same_bits_on_a_mesh(choice, caplog):
+def test_every_implementation_gives_the_same_bits_on_a_mesh(choice, caplog, monkeypatch):
+    if "threefry4x32" in choice:
+        usual = cpu.compiler_options
+        monkeypatch.setattr(cpu, "compiler_options", lambda gathers: usual(gathers) | OPTIMISED)
     options = [choice, "model.dropout=0.5", "model.layers=1"]
     if "philox" in choice and OLD_JAX:
         with pytest.raises(UserError, match="cannot compile philox"):
