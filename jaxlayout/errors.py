@@ -2,7 +2,7 @@
 
 import difflib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 log = logging.getLogger("jaxlayout")
 """Warnings and notes for the user. The command line prints them on stderr."""
@@ -24,6 +24,12 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if choices and len(choices) <= 16:
         parts.append(f"Choose from: {', '.join(choices)}.")
     return " ".join(parts)
+
+
+def listed(lines: Sequence[str], most: int = 12) -> str:
+    """The first lines, indented, and a count of the rest."""
+    more = [f"and {len(lines) - most} more"] if len(lines) > most else []
+    return "\n".join(f"  {line}" for line in [*lines[:most], *more])
 
 
 def printable(text: str) -> str:

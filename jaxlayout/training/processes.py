@@ -12,11 +12,10 @@ import jax
 from jaxlayout.checkpoint.peers import Peers
 from jaxlayout.config.parse import plain
 from jaxlayout.config.schema import Config, DistributedConfig
-from jaxlayout.errors import UserError, log
+from jaxlayout.errors import UserError, listed, log
 from jaxlayout.layout.mesh import simulate_devices
 
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
-_LISTED = 12
 
 
 def join(config: Config) -> None:
@@ -58,15 +57,14 @@ def require_same(node: Mapping[str, Any], fix: str) -> None:
             for key in each[0] | theirs:
                 first, other = each[0].get(key, "absent"), theirs.get(key, "absent")
                 if first != other:
-                    lines.setdefault(key, f"  {key} is {first} on process 0, and {other} on process {number}")
+                    lines.setdefault(key, f"{key} is {first} on process 0, and {other} on process {number}")
         # Rules apply in order and the mesh's axes nest in order, so the same keys are not enough.
         for number, theirs in enumerate(each if not lines else ()):
             for ours, other in zip(each[0], theirs, strict=True):
                 if ours != other and not lines:
-                    lines[ours] = f"  {ours} comes before {other} on process 0, and after it on {number}"
+                    lines[ours] = f"{ours} comes before {other} on process 0, and after it on {number}"
         if lines:
-            more = [f"  and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
-            raise UserError("\n".join(["The processes differ:", *list(lines.values())[:_LISTED], *more, fix]))
+            raise UserError(f"The processes differ:\n{listed(list(lines.values()))}\n{fix}")
 
     Peers().together(lambda: _by_key(node), compare)
 

@@ -12,14 +12,12 @@ from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.peers import Peers
 from jaxlayout.checkpoint.restore import restore, restore_weights
 from jaxlayout.checkpoint.stored import Damaged, Stored, open_checkpoint
-from jaxlayout.errors import UserError, log
+from jaxlayout.errors import UserError, listed, log
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.training import identity
 from jaxlayout.training.feed import Feed
 from jaxlayout.training.processes import on_first
 from jaxlayout.training.program import Program
-
-_LISTED = 12
 
 
 @dataclass
@@ -99,7 +97,7 @@ def _continue(program: Program, stored: Stored, resumed: bool) -> Start:
     if arrays or (resumed and essentials):
         way_out = "init.weights" if arrays else "init.checkpoint"
         raise UserError(
-            f"Going on from {stored.path} would make it another run:\n{_listed(essentials + arrays)}\n"
+            f"Going on from {stored.path} would make it another run:\n{listed(essentials + arrays)}\n"
             f"Put those back as they were, or start a new run_dir from it with {way_out}=."
         )
     steps = program.blueprint.config.train.steps
@@ -118,7 +116,7 @@ def _continue(program: Program, stored: Stored, resumed: bool) -> Start:
         state = _root_keys(program) | state
     if changes:
         log.warning(
-            f"The config differs from that of {stored.path}, which affects results:\n{_listed(changes)}"
+            f"The config differs from that of {stored.path}, which affects results:\n{listed(changes)}"
         )
     return Start(state, stored.step, resumed, changes)
 
@@ -142,8 +140,3 @@ def _array_differences(stored: Stored, targets: Mapping[str, Any]) -> list[str]:
     paths = (path for path in {**targets, **stored.arrays} if not path.startswith("prng/"))
     pairs = ((path, described(stored.arrays.get(path)), described(targets.get(path))) for path in paths)
     return [f"{path} was {before}, and is now {after}" for path, before, after in pairs if before != after]
-
-
-def _listed(lines: list[str]) -> str:
-    more = [f"and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
-    return "\n".join(f"  {line}" for line in lines[:_LISTED] + more)
