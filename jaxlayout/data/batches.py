@@ -1,6 +1,7 @@
 """A step's batch: a function of the seed and the step, and of nothing that came before."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,11 @@ from jaxlayout.data.items import (
     narrow,
 )
 from jaxlayout.data.shuffle import shuffled
-from jaxlayout.data.table import Table
+from jaxlayout.data.table import Rows
 from jaxlayout.errors import UserError
+
+_SHUFFLED_AT_ONCE = 4096  # For fewer places, NumPy's cost a call is most of a shuffle's time.
+_SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
 
 
 class Batches:
@@ -30,31 +34,44 @@ class Batches:
         self.examples = count_examples(source)
         first = as_arrays(source[0], "Data item 0")
         self.fields: dict[str, Field] = {name: (a.shape, held_dtype(a.dtype)) for name, a in first.items()}
-        self._usual = [(name, array.shape, array.dtype) for name, array in first.items()]
+        self._usual = {name: {(array.shape, array.dtype)} for name, array in first.items()}
+        self._steps_at_once = max(1, _SHUFFLED_AT_ONCE // batch_size)
+        self._shuffled: tuple[int, np.ndarray] = (-1, np.empty(0))
 
     def indices(self, step: int) -> np.ndarray:
         """The examples of a step, counted from 0. Each epoch has each once; a batch may span epochs."""
-        places = int(step) * self.batch_size + np.arange(self.batch_size, dtype=np.int64)
-        return shuffled(places, self.examples, self.seed)
+        block, row = divmod(int(step), self._steps_at_once)
+        known, steps = self._shuffled
+        if known != block:
+            count = self._steps_at_once * self.batch_size
+            places = block * count + np.arange(count, dtype=np.int64)
+            steps = shuffled(places, self.examples, self.seed).reshape(-1, self.batch_size)
+            self._shuffled = block, steps
+        return steps[row].copy()
 
-    def read(self, indices: Iterable[int] | np.ndarray) -> Item:
+    def read(self, indices: Sequence[int] | np.ndarray) -> Item:
         """The items at `indices`, stacked, in the shapes and dtypes of `fields`."""
-        wanted = [int(index) for index in indices]
+        wanted = np.asarray(indices).tolist()
         if not wanted:
             return {name: np.empty((0, *shape), dtype) for name, (shape, dtype) in self.fields.items()}
-        if isinstance(self.source, Table):
+        if isinstance(self.source, Rows):
             stacked = self.source.rows(wanted)
         else:
-            found = zip(fetch(self.source, wanted), wanted, strict=True)
-            items = [item if self._is_usual(item) else self._checked(item, index) for item, index in found]
+            items = fetch(self.source, wanted)
+            if len(items) != len(wanted) or not self._are_usual(items):
+                items = [self._checked(item, index) for item, index in zip(items, wanted, strict=True)]
             stacked = {name: np.array([item[name] for item in items]) for name in self.fields}
         return {name: narrow(stacked[name], dtype, name, wanted) for name, (_, dtype) in self.fields.items()}
 
-    def _is_usual(self, item: Any) -> bool:
+    def _are_usual(self, items: list[Any]) -> bool:
         """NumPy arrays just like item 0's. Telling so takes a fraction of the full check's time."""
-        return type(item) is dict and self._usual == [
-            type(array) is np.ndarray and (name, array.shape, array.dtype) for name, array in item.items()
-        ]
+        if set(map(type, items)) != {dict} or set(map(len, items)) != {len(self._usual)}:
+            return False
+        for name, usual in self._usual.items():
+            column = [item.get(name) for item in items]
+            if set(map(type, column)) != {np.ndarray} or set(map(_SHAPE_AND_DTYPE, column)) != usual:
+                return False
+        return True
 
     def _checked(self, item: Any, index: int) -> Item:
         label = f"Data item {index}"

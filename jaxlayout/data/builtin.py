@@ -5,6 +5,7 @@ import numpy as np
 from jaxlayout.data.items import Item
 from jaxlayout.data.options import check_count, check_split, counted
 from jaxlayout.data.shuffle import scramble
+from jaxlayout.data.table import Rows
 from jaxlayout.data.windows import Windows, divide, windows
 
 
@@ -35,21 +36,18 @@ def synthetic(
     return Walks(rows, length, vocab_size) if rows else None
 
 
-class Walks:
+class Walks(Rows):
     """Random walks round the vocabulary, each a function of its row number."""
 
     def __init__(self, rows: range, length: int, vocab_size: int) -> None:
-        self._rows = rows
-        self._places = np.arange(length + 1, dtype=np.uint64)
+        super().__init__(rows)
+        self._tokens = np.arange(length + 1, dtype=np.uint64)
         self.vocab_size = vocab_size
         self.summary = f"{counted(len(rows), 'synthetic row')} of {length}"
 
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> Item:
-        bits = scramble(scramble(np.zeros(1, np.uint64), self._rows[index]), self._places)
+    def _at(self, places: np.ndarray) -> Item:
+        bits = scramble(scramble(np.zeros(1, np.uint64), places[:, None]), self._tokens)
         moves = bits % 4 + 1
-        moves[0] = bits[0] % self.vocab_size
-        tokens = (moves.cumsum() % self.vocab_size).astype(np.int32)
-        return {"inputs": tokens[:-1], "targets": tokens[1:].copy()}
+        moves[:, 0] = bits[:, 0] % self.vocab_size
+        tokens = moves.cumsum(axis=1) % self.vocab_size
+        return {"inputs": tokens[:, :-1].astype(np.int32), "targets": tokens[:, 1:].astype(np.int32)}

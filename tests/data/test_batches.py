@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxlayout.data.batches import Batches
+from jaxlayout.data.shuffle import shuffled
 from jaxlayout.errors import UserError
 
 pytestmark = pytest.mark.core
@@ -35,6 +36,15 @@ def test_each_epoch_has_each_example_once_whatever_the_batch_size(size, batch, s
     seen = order(size, batch, seed, 3 * size // batch + 1)[: 3 * size]
     assert (np.sort(seen.reshape(3, size)) == np.arange(size)).all()
     assert (seen == order(size, 3 * size, seed, 1)).all()
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 5000), st.lists(st.integers(0, 9000), min_size=2, max_size=6))
+def test_a_steps_examples_do_not_depend_on_the_steps_asked_for_before(batch, steps):
+    batches = Batches(Numbers(1000), batch, 3)
+    for step in steps:
+        batches.indices(step)[:] = -1
+        assert (batches.indices(step) == shuffled(step * batch + np.arange(batch), 1000, 3)).all()
 
 
 def test_the_order_never_changes():
@@ -102,6 +112,10 @@ def test_items_are_stacked_in_the_dtypes_that_jax_holds():
         ([{"x": np.half(1)}, {"x": 1.5}], r"in item 0 it holds floats \(float16\)"),
         ([{"x": [1]}, {"x": [2**31]}], "item 1: field 'x' holds 2147483648, which does not fit int32"),
         ([{"x": np.uint8(1)}, {"x": -1}], "holds -1, which does not fit uint8"),
+        ([{"x": np.ones(2)}, {"y": np.ones(2)}], "item 1 has no field 'x'"),
+        ([{"x": np.ones(2)}, {"x": np.ones(2), "y": np.ones(2)}], "item 1 has a field 'y'"),
+        ([{"x": np.ones(2)}, {"x": np.ones(3)}], "item 1: field 'x' has shape"),
+        ([{"x": np.ones(2)}, {"x": np.ones(2, int)}], "item 1: field 'x' holds integers"),
         ([{"x": 1e300}], "does not fit float32"),
     ],
 )
