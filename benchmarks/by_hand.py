@@ -12,6 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks.cases import LLAMA
 
+WIDE = {"xla_cpu_prefer_vector_width": 512}
+
 
 def initialise(case):
     w = case.width
@@ -58,9 +60,8 @@ def loss_of(params, batch, case):
     for p in params["layers"]:
         x += attention(norm(x, p["attn_norm"]), p, case)
         h = norm(x, p["mlp_norm"])
-        x += (jax.nn.silu(h @ p["gate"]) * (h @ p["up"]) if "gate" in p else jax.nn.gelu(h @ p["up"])) @ p[
-            "down"
-        ]
+        h = jax.nn.silu(h @ p["gate"]) * (h @ p["up"]) if "gate" in p else jax.nn.gelu(h @ p["up"])
+        x += h @ p["down"]
     logits = norm(x, params["norm"]) @ (params["head"] if "head" in params else params["embed"].T)
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"].ravel()).mean()
 
@@ -79,18 +80,14 @@ def prepare(case, devices):
         return params, optimizer.init(params)
 
     def place(array):
-        return (
-            whole
-            if array.ndim < 2
-            else rows
-            if array.shape[0] % devices == 0
-            else NamedSharding(mesh, P(None, "fsdp"))
-        )
+        if array.ndim < 2:
+            return whole
+        return rows if array.shape[0] % devices == 0 else NamedSharding(mesh, P(None, "fsdp"))
 
     shardings = jax.tree.map(place, jax.eval_shape(make_state))
     state = jax.jit(make_state, out_shardings=shardings)()
 
-    @functools.partial(jax.jit, donate_argnums=0, out_shardings=(shardings, whole))
+    @functools.partial(jax.jit, donate_argnums=0, out_shardings=(shardings, whole), compiler_options=WIDE)
     def update(state, batch):
         params, moments = state
         loss, grads = jax.value_and_grad(loss_of)(

@@ -21,7 +21,10 @@ class Row:
     def __str__(self):
         ratios = [ours / theirs for ours, theirs in zip(self.ours, self.theirs, strict=True)]
         ratio = statistics.median(ratios)
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}, n={len(ratios)}" if len(ratios) > 1 else "n=1"
+        spread = f"n={len(ratios)}"
+        if len(ratios) > 1:
+            low, _, high = statistics.quantiles(ratios, method="inclusive")
+            spread = f"{low:.2f} to {high:.2f}, {spread}"
         verdict = "met" if ratio <= self.target else "**missed**"
         cells = [self.measure, self.against, _seconds(self.ours), _seconds(self.theirs)]
         return "| " + " | ".join([*cells, f"{ratio:.2f} ({spread})", f"{self.target:.2f}, {verdict}"]) + " |"

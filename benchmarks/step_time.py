@@ -1,53 +1,65 @@
-"""Seconds a step, loop included: whole runs of jaxlayout, in turn with the hand-written loop."""
+"""Seconds a step, loop included: a real run that gives way to the hand-written loop every few steps."""
 
 import json
+import re
 import sys
 import tempfile
-from pathlib import Path
+import time
 
+import jax
+
+from benchmarks import by_hand
 from benchmarks.cases import GPT, LLAMA, MLP
-from benchmarks.sides import Row, interleave, seconds_until
+from benchmarks.sides import Row, seconds_until
+from jaxlayout.config.compose import load_config
+from jaxlayout.training.run import train
 
-CASES = {"a small user model": (MLP, 30), "GPT": (GPT, 15), "Llama": (LLAMA, 3)}
+CASES = {"a small user model": (MLP, 20), "GPT": (GPT, 10), "Llama": (LLAMA, 2)}
+"""Each with the steps of one turn."""
+TURNS_A_ROUND = 8
+_WARM_UP_TURNS = 3
 
 
 def measure(options):
     for devices, where in ((1, "one device"), (8, "FSDP on 8")):
-        _, output = seconds_until([sys.executable, "-m", __name__, str(devices), str(options.rounds), *CASES])
-        for name, times in json.loads(output.splitlines()[-1]).items():
-            yield Row(
-                f"Step time, {name}, {where}", "Hand-written JAX", times["ours"], times["by hand"], 1.02
-            )
+        for name in CASES:
+            turns = str(TURNS_A_ROUND * options.rounds)
+            _, output = seconds_until([sys.executable, "-m", __name__, name, str(devices), turns])
+            ours, theirs = json.loads(re.search("^times: (.*)", output, re.MULTILINE)[1])
+            yield Row(f"Step time, {name}, {where}", "Hand-written JAX", ours, theirs, 1.02)
 
 
-def compare(case, steps, devices, rounds, scratch):
-    from benchmarks import by_hand
-    from jaxlayout.config.compose import load_config
-    from jaxlayout.training.run import train
+class Turns:
+    """A tracker. At each line of metrics it stops the run's clock, and times as many hand-written steps."""
 
-    def ours():
-        # The line after the first `steps` is in the steady state at both of its ends.
-        timing = [f"train.steps={2 * steps + 1}", f"train.log_every={steps}"]
-        with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            train(load_config(overrides=[*case.overrides(), "mesh=fsdp", *timing, f"run_dir={folder}"]))
-            return json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[2])["seconds_per_step"]
+    def __init__(self, name):
+        case, self._steps = CASES[name]
+        self._by_hand = by_hand.prepare(case, jax.device_count())
+        self._ours, self._theirs, self._resumed = [], [], time.perf_counter()
 
-    run = by_hand.prepare(case, devices)
+    def log(self, values, step):
+        jax.block_until_ready(jax.live_arrays())  # The next step is under way.
+        self._ours.append((time.perf_counter() - self._resumed) / self._steps)
+        self._theirs.append(self._by_hand(self._steps))
+        self._resumed = time.perf_counter()
 
-    def theirs():
-        run(2)
-        return run(steps)
+    def close(self):
+        # The last turn is a step short, since none is under way at its end.
+        print("times:", json.dumps([side[_WARM_UP_TURNS:-1] for side in (self._ours, self._theirs)]))
 
-    return interleave({"ours": ours, "by hand": theirs}, rounds)
+
+def compare(name, devices, turns):
+    case, steps = CASES[name]
+    with tempfile.TemporaryDirectory() as folder:
+        overrides = [
+            *case.overrides(),
+            "checkpoint.every=null",
+            *("mesh=fsdp", f"mesh.simulate={devices}", f"run_dir={folder}"),
+            *(f"train.steps={(turns + _WARM_UP_TURNS) * steps}", f"train.log_every={steps}"),
+            f"+watch.trackers.turns={{_target_: {__name__}.Turns, name: '{name}'}}",
+        ]
+        train(load_config(overrides=overrides))
 
 
 if __name__ == "__main__":
-    import jax
-
-    devices, rounds = map(int, sys.argv[1:3])
-    with tempfile.TemporaryDirectory() as scratch:
-        jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", devices)
-        jax.config.update("jax_compilation_cache_dir", scratch)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        print(json.dumps({name: compare(*CASES[name], devices, rounds, scratch) for name in sys.argv[3:]}))
+    compare(sys.argv[1], *map(int, sys.argv[2:]))
