@@ -23,7 +23,8 @@ from jaxlayout.layout.resolver import resolve, warn_if_replicated
 from jaxlayout.layout.shardings import sharding, tree_shardings, with_shardings
 from jaxlayout.layout.step import StepLayout
 from jaxlayout.training import processes
-from jaxlayout.training.rewrite import Weight, rewritten
+from jaxlayout.training.rewrite import rewritten
+from jaxlayout.training.weights import Weight
 
 
 class Setup:

@@ -87,7 +87,7 @@ def test_unsafe_rbgs_own_fold_does_collide():
 def test_every_implementation_gives_the_same_bits_on_a_mesh(choice, caplog, monkeypatch):
     if "threefry4x32" in choice:
         usual = cpu.compiler_options
-        monkeypatch.setattr(cpu, "compiler_options", lambda gathers: usual(gathers) | OPTIMISED)
+        monkeypatch.setattr(cpu, "compiler_options", lambda *given: usual(*given) | OPTIMISED)
     options = [choice, "model.dropout=0.5", "model.layers=1"]
     if "philox" in choice and OLD_JAX:
         with pytest.raises(UserError, match="cannot compile philox"):

@@ -7,6 +7,8 @@ from typing import Any
 
 from jax.extend import core
 
+from jaxlayout.training.equations import opened
+
 _CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
 _IDENTITIES = ("copy", "stop_gradient", "name", "optimization_barrier", "device_put")
 
@@ -65,7 +67,7 @@ class Graph:
 
 def flatten_jaxpr(jaxpr: Any, platform: str | None = None) -> Graph:
     """`platform` chooses among the branches of `jax.lax.platform_dependent`."""
-    graph = Graph(inputs=[Value.of(var.aval) for var in _open(jaxpr).invars])
+    graph = Graph(inputs=[Value.of(var.aval) for var in opened(jaxpr).invars])
     graph.outputs = _Flattener(graph, platform).inline(jaxpr, graph.inputs, "", None)
     needed, kept = set(graph.outputs), []
     for op in reversed(graph.ops):
@@ -82,7 +84,7 @@ class _Flattener:
     platform: str | None
 
     def inline(self, jaxpr: Any, arguments: Sequence[Value], scope: str, loop: Loop | None) -> list[Value]:
-        jaxpr = _open(jaxpr)
+        jaxpr = opened(jaxpr)
         values = dict(zip(jaxpr.invars, arguments, strict=True))
         values |= {var: Value.of(var.aval) for var in jaxpr.constvars}
 
@@ -125,7 +127,7 @@ class _Flattener:
         ):
             if platforms is None or self.platform in platforms:
                 return branch
-        return max(params["branches"], key=lambda branch: len(_open(branch).eqns))
+        return max(params["branches"], key=lambda branch: len(opened(branch).eqns))
 
     def _loop(
         self, body: Any, inputs: list[Value], consts: int, carries: int, length: int, scope: str, outer: Any
@@ -150,7 +152,3 @@ def _scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     consts, carries, _ = params["ft_in"].unpack()
     return len(consts), len(carries)
-
-
-def _open(jaxpr: Any) -> Any:
-    return jaxpr.jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else jaxpr

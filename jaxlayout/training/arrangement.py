@@ -33,8 +33,10 @@ class Arrangement:
         return stored, self.step.in_use(stored, self.inputs)
 
     @property
-    def gathers_weights(self) -> bool:
-        return any(stored != used for stored, used in map(self.weight_specs, self.blueprint.trained))
+    def gathered_bytes(self) -> int:
+        """The size of the trained parameters that are gathered where they are used."""
+        specs = {path: self.weight_specs(path) for path in self.blueprint.trained}
+        return sum(self.layout.arrays[path].bytes for path, (stored, used) in specs.items() if stored != used)
 
     def review(self) -> None:
         """Tell the user what this layout gives up, and refuse a generator that cannot run under it."""

@@ -16,7 +16,8 @@ from jaxlayout.layout.record import ways
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.training.arrangement import Arrangement
 from jaxlayout.training.hooks import Rules
-from jaxlayout.training.rewrite import Weight, gather, rewritten
+from jaxlayout.training.rewrite import rewritten
+from jaxlayout.training.weights import Weight, gather
 
 
 class Outcome(NamedTuple):
@@ -80,8 +81,8 @@ class Objective:
         arrays = self.arrangement.blueprint.cast(arrays)
         step = self.arrangement.step
         # Merging a row's dimensions would move data if any but the first were split.
-        flat = self.on_cpu and ways(step.batch_axes, step.mesh) == self.mesh.size
-        return rewritten(run, self._weights(arrays), self.mesh, flat)
+        for_cpu = self.on_cpu and ways(step.batch_axes, step.mesh) == self.mesh.size
+        return rewritten(run, self._weights(arrays), self.mesh, for_cpu)
 
     def _plain(self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool) -> Outcome:
         blueprint, step = self.arrangement.blueprint, self.arrangement.step

@@ -109,10 +109,9 @@ class Program:
         )
 
     def compile(self, traced: jax.stages.Traced) -> jax.stages.Compiled:
+        gathered = self.arrangement.gathered_bytes
+        options = cpu.compiler_options(traced, gathered) if cpu.is_cpu(self.mesh) else None
         with self.blueprint.settings(self.mesh.abstract_mesh):
-            options = (
-                cpu.compiler_options(self.arrangement.gathers_weights) if cpu.is_cpu(self.mesh) else None
-            )
             return traced.lower().compile(options)
 
     def _trace(

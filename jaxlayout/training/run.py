@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 
@@ -49,6 +50,7 @@ def training_feed(program: Program) -> Feed:
 def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = lambda *_: None) -> str:
     """Train as the config says, and return the run's folder. Raises `Stopped` if `stop` ends it early."""
     require_nodes(config)
+    cpu.run_steps_inline()
     processes.join(config)
     processes.require_same_config(config)
     run, stop = RunFolder(on_first(lambda: config.run_dir or default_run_dir())), stop or Stop()
@@ -80,7 +82,7 @@ def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seco
     )
     check_tree(program.blueprint.tree(program.abstract_state))
     traced = program.trace_step()
-    start = find_start(program, feed, run.path)
+    start, update = _start_and_compile(program, feed, run, traced)
     step = start.step
     was_due = start.resumed and evaluation.examples and (step == steps or due(step, config.train.eval_every))
     owed = was_due and on_first(lambda: run.lacks_evaluation(step))
@@ -92,7 +94,7 @@ def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seco
         return step
     _say(_summary(program.arrangement))
     _say(f"{'Resuming' if start.resumed else 'Starting'} {run.path} at step {step}.")
-    update = program.compile(traced) if step < steps else None
+    update = (update or program.compile(traced)) if step < steps else None
     if cpu.is_cpu(program.mesh):
         cpu.keep_freed_memory()
     layout = as_placed(program.arrangement.layout, start.state)
@@ -124,6 +126,21 @@ def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seco
         checkpoints.vouch()
     _say(f"Saved step {step} in {run.path}.")
     return step
+
+
+def _start_and_compile(
+    program: Program, feed: Feed, run: RunFolder, traced: jax.stages.Traced
+) -> tuple[Start, jax.stages.Compiled | None]:
+    """The step compiles beside a new state's initialiser on CPU alone: a GPU's compiler times kernels."""
+    compiling: list[Future[jax.stages.Compiled]] = []
+
+    def initialising() -> None:
+        if cpu.is_cpu(program.mesh) and program.blueprint.config.train.steps:
+            compiling.append(pool.submit(program.compile, traced))
+
+    with ThreadPoolExecutor(1, thread_name_prefix="jaxlayout-compile") as pool:
+        start = find_start(program, feed, run.path, initialising)
+    return start, compiling[0].result() if compiling else None
 
 
 def _clear_up(run: RunFolder, start: Start) -> None:

@@ -1,6 +1,6 @@
 """The state that a run starts from: its own latest checkpoint, another's, weights, or nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,8 +31,8 @@ class Start:
     """Later checkpoints of this run, which are to be set aside."""
 
 
-def find_start(program: Program, feed: Feed, run_dir: Any) -> Start:
-    """Changes nothing on disk."""
+def find_start(program: Program, feed: Feed, run_dir: Any, initialising: Callable[[], None]) -> Start:
+    """Changes nothing on disk. Calls `initialising` if it is about to make a new state."""
     damaged: dict[Any, Damaged] = {}
     for step in reversed(on_first(lambda: folder.steps(run_dir))):
         path = folder.step_path(run_dir, step)
@@ -50,11 +50,17 @@ def find_start(program: Program, feed: Feed, run_dir: Any) -> Start:
         raise UserError(f"{problems}\nNo whole checkpoint is left to resume from. Choose a new run_dir.")
     if program.blueprint.config.init.checkpoint:
         return _continue(program, _opened(program.blueprint.config.init.checkpoint), resumed=False)
-    return Start(initial_state(program, feed.step(0)))
+    batch, given = feed.step(0), _given_weights(program)
+    initialising()
+    return Start(program.initialise(batch, given))
 
 
 def initial_state(program: Program, batch: Arrays) -> Arrays:
-    """The state at step 0, with the weights that `init.weights` or a pretrained model brings."""
+    return program.initialise(batch, _given_weights(program))
+
+
+def _given_weights(program: Program) -> Arrays:
+    """Those that `init.weights` or a pretrained model brings."""
     blueprint, init = program.blueprint, program.blueprint.config.init
     targets = {
         leaf.path: jax.ShapeDtypeStruct(
@@ -64,15 +70,14 @@ def initial_state(program: Program, batch: Arrays) -> Arrays:
         )
         for leaf in blueprint.model.adapter.leaves
     }
-    given: Arrays = {}
     if init.weights:
         stored = _opened(init.weights)
-        given = restore_weights(stored, targets, rename=init.rename, fresh=init.fresh, ignore=init.ignore)
-    elif blueprint.model.pretrained:
+        return restore_weights(stored, targets, rename=init.rename, fresh=init.fresh, ignore=init.ignore)
+    if blueprint.model.pretrained:
         from jaxlayout.checkpoint.huggingface import load_weights
 
-        given = load_weights(blueprint.model.pretrained, targets)
-    return program.initialise(batch, given)
+        return load_weights(blueprint.model.pretrained, targets)
+    return {}
 
 
 def _opened(path: Any) -> Stored:

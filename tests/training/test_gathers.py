@@ -8,7 +8,9 @@ import pytest
 
 from jaxlayout.errors import UserError
 from jaxlayout.layout.mesh import abstract_mesh
-from jaxlayout.training.rewrite import Weight, remat_mark, rewritten
+from jaxlayout.training.program import Program
+from jaxlayout.training.rewrite import remat_mark, rewritten
+from jaxlayout.training.weights import Weight
 from tests.adapters.test_contract import needs_equinox, sample
 from tests.runs import mesh, program
 
@@ -78,3 +80,22 @@ def test_remat_that_cannot_be_applied_is_refused():
 
     with pytest.raises(UserError, match="inside JAX's `cond`"):
         rewritten(lambda x: jax.lax.cond(x > 0, branch, jnp.cos, x), jnp.ones(()), abstract_mesh({"data": 1}))
+
+
+def gathers(*overrides):
+    built = program(*mesh(fsdp=8), "model.width=64", "model.layers=2", "train.batch_size=8", *overrides)
+    return len(re.findall(r"f32\[(?:64,256|256,64)\]\S* all-gather\(", built.compile_step().as_text()))
+
+
+@pytest.mark.core
+def test_on_cpu_a_weight_is_gathered_once_only_where_its_activations_are_larger():
+    # A device's 52 rows of 64 + 256 features are just more than 64 x 256.
+    assert gathers("data.length=52") == 4
+    assert gathers("data.length=51") == 7  # The first product's input needs no gradient.
+    assert gathers("data.length=52", "+layout.remat.b={match:blocks/*}") >= 7
+
+
+def test_an_accelerator_gathers_again_whatever_the_activations():
+    built = program(*mesh(fsdp=8), "model.width=64", "train.batch_size=8", "data.length=512")
+    elsewhere = Program(built.arrangement, abstract_mesh(built.arrangement.layout.mesh))
+    assert "remat2" in str(elsewhere.trace_step().jaxpr) and "remat2" not in str(built.trace_step().jaxpr)
