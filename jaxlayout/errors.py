@@ -11,6 +11,17 @@ log = logging.getLogger("jaxlayout")
 class UserError(Exception):
     """A mistake in the config or the input. The message names the cause and the fix."""
 
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+def _as_text(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+log.addFilter(_as_text)
+
 
 def nearest(name: str, known: Iterable[str], count: int = 1) -> list[str]:
     return difflib.get_close_matches(name, list(known), n=count, cutoff=0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlayout.checkpoint import boxes
 from jaxlayout.checkpoint.peers import Peers
-from jaxlayout.errors import UserError, printable
+from jaxlayout.errors import UserError
 from jaxlayout.models.hub.config import read_architecture
 from jaxlayout.models.hub.weights import Weights
 
@@ -37,13 +37,13 @@ def _open(name: str, targets: Targets) -> Weights:
         scan = any(path.startswith("params/blocks/layer/") for path in targets)
         weights = Weights(name, read_architecture(name) | {"scan": scan})
     except ValueError as error:
-        raise UserError(printable(str(error))) from None
+        raise UserError(str(error)) from None
     for path, target in targets.items():
         shape = weights.shapes.get(path.removeprefix("params/"))
         if shape not in (target.shape, target.shape[1:]):
             raise UserError(
-                printable(f"{name} has no parameter for {path}, of shape {target.shape}. ")
-                + "Build the model with jaxlayout.models.pretrained and the same name."
+                f"{name} has no parameter for {path}, of shape {target.shape}. "
+                "Build the model with jaxlayout.models.pretrained and the same name."
             )
     return weights
 

@@ -15,7 +15,7 @@ from jaxlayout.checkpoint import storage
 from jaxlayout.checkpoint.huggingface_tokenizer import write_tokenizer
 from jaxlayout.checkpoint.reader import Reader
 from jaxlayout.checkpoint.stored import Stored, open_checkpoint
-from jaxlayout.errors import UserError, printable
+from jaxlayout.errors import UserError
 from jaxlayout.models.hub.config import config_for
 from jaxlayout.models.hub.files import require_package
 from jaxlayout.models.hub.names import Link, links
@@ -37,13 +37,13 @@ def export(checkpoint: storage.PathLike, destination: storage.PathLike) -> Store
         dtype = _check_arrays(stored, parts)
         config = config_for(architecture, dtype.name)
     except (KeyError, TypeError) as error:
-        raise UserError(printable(f"{stored.path} describes its model incompletely: {error!r}.")) from None
+        raise UserError(f"{stored.path} describes its model incompletely: {error!r}.") from None
     except ValueError as error:
-        raise UserError(printable(str(error))) from None
+        raise UserError(str(error)) from None
     if config.get("max_position_embeddings", 0) is None:
         config["max_position_embeddings"] = _trained_length(stored, architecture)
     if not storage.is_local(destination):
-        raise UserError(printable(f"export writes to a local folder, not {destination}. Copy it afterwards."))
+        raise UserError(f"export writes to a local folder, not {destination}. Copy it afterwards.")
 
     folder = storage.absolute(destination)
     with storage.writing(folder):
@@ -69,14 +69,14 @@ def _architecture(stored: Stored) -> dict[str, Any]:
     if not str(target).startswith("jaxlayout.models.") or not isinstance(run.get("architecture"), dict):
         holds = f"holds a {target}" if target else "does not say which model it holds"
         raise UserError(
-            printable(f"{stored.path} {holds}. ")
-            + "export knows transformers' names only for jaxlayout.models.GPT, Llama and pretrained. "
+            f"{stored.path} {holds}. "
+            "export knows transformers' names only for jaxlayout.models.GPT, Llama and pretrained. "
             "Any checkpoint can be read with Orbax, or with `jaxlayout slice`."
         )
     if stored.layout and stored.layout.ensemble:
         raise UserError(
-            printable(f"{stored.path} holds an ensemble, and a Hugging Face folder holds one model. ")
-            + "Take a member out with `jaxlayout reshard --member`, and export that."
+            f"{stored.path} holds an ensemble, and a Hugging Face folder holds one model. "
+            "Take a member out with `jaxlayout reshard --member`, and export that."
         )
     return run["architecture"]
 

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from jaxlayout.errors import log, printable
+from jaxlayout.errors import log
 from jaxlayout.models.hub.files import find_file
 
 _FILES = (
@@ -33,7 +33,7 @@ def write_tokenizer(folder: Path, run: dict[str, Any]) -> None:
         elif name:
             _copy(str(name), folder)
     except ValueError as error:
-        log.warning(printable(f"The export has no tokenizer. {error}"))
+        log.warning(f"The export has no tokenizer. {error}")
 
 
 def _named_tokenizer(node: Any) -> str | None:

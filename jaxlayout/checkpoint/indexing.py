@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxlayout.checkpoint.boxes import Shape
-from jaxlayout.errors import UserError, printable
+from jaxlayout.errors import UserError
 
 _MOST_CHARACTERS = 100_000
 _ALLOWED = "Use integers, slices, `...`, None and lists of integers, as in [0, ::2, [1, 3]]."
@@ -37,7 +37,7 @@ def parse_index(text: str) -> list[Any]:
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         tree = None
     if not (isinstance(tree, ast.Subscript) and isinstance(tree.value, ast.Name)):
-        raise UserError(f"{printable(text[:80])} is not one index in brackets. {_ALLOWED}")
+        raise UserError(f"{text[:80]} is not one index in brackets. {_ALLOWED}")
     return [_entry(node) for node in (tree.slice.elts if isinstance(tree.slice, ast.Tuple) else [tree.slice])]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxlayout.checkpoint.stored import Stored
-from jaxlayout.errors import UserError, nearest, printable
+from jaxlayout.errors import UserError, listed, nearest
 from jaxlayout.layout.paths import matches, nearest_paths
 
 _MOST_LINES = 40
@@ -37,13 +37,9 @@ def _misfits(stored: Stored, targets: Mapping[str, Any], sources: Mapping[str, s
 
 
 def _refuse(headline: str, problems: Mapping[str, Sequence[str]]) -> None:
-    lines = []
-    for title, entries in problems.items():
-        if entries:
-            lines += [f"{title}:", *(f"  {entry}" for entry in entries[:_MOST_LINES])]
-            lines += [f"  and {len(entries) - _MOST_LINES} more"] * (len(entries) > _MOST_LINES)
+    lines = [f"{title}:\n{listed(entries, _MOST_LINES)}" for title, entries in problems.items() if entries]
     if lines:
-        raise UserError(printable("\n".join([headline, *lines])))
+        raise UserError("\n".join([headline, *lines]))
 
 
 def selects(patterns: Iterable[str], path: str) -> bool:
@@ -55,9 +51,7 @@ def select(patterns: Sequence[str], paths: Collection[str]) -> set[str]:
     """The paths that `--only` keeps."""
     for pattern in patterns:
         if not any(selects([pattern], path) for path in paths):
-            raise UserError(
-                printable(f"--only {pattern!r} matches nothing. {nearest_paths([pattern], paths)}")
-            )
+            raise UserError(f"--only {pattern!r} matches nothing. {nearest_paths([pattern], paths)}")
     return {path for path in paths if selects(patterns, path)}
 
 
@@ -163,10 +157,8 @@ def _stored_weights(
     if len(ranked) > 1 and merit(place)[0] and merit(place) == merit(ranked[1]):
         first, second = sorted(ranked[:2])
         raise UserError(
-            printable(
-                f"init.weights: {stored.path} holds the model's parameters under both {first} and {second}. "
-            )
-            + printable(f"Keep one with `jaxlayout reshard SRC DST --only '{first}**'`.")
+            f"init.weights: {stored.path} holds the model's parameters under both {first} and {second}. "
+            f"Keep one with `jaxlayout reshard SRC DST --only '{first}**'`."
         )
     if not merit(place)[0] and not f"/{place}".endswith("/params/"):
         place = ""

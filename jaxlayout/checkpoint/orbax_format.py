@@ -16,7 +16,7 @@ from etils import epath
 from jaxlayout.checkpoint import storage
 from jaxlayout.checkpoint.contents import Contents, Node, StoredArray
 from jaxlayout.checkpoint.storage import Damaged
-from jaxlayout.errors import UserError, printable
+from jaxlayout.errors import UserError
 
 HEADER_FILE = "_CHECKPOINT_METADATA"
 TREE_FILE = "_METADATA"
@@ -112,7 +112,7 @@ def _parsing(checkpoint: epath.Path, file: str) -> Iterator[None]:
     except FileNotFoundError as error:
         raise Damaged(checkpoint, f"{file} is missing") from error
     except OSError as error:
-        raise UserError(printable(f"Cannot read {file} in {checkpoint}: {error}")) from error
+        raise UserError(f"Cannot read {file} in {checkpoint}: {error}") from error
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise Damaged(
             checkpoint, f"{file} is not valid metadata ({type(error).__name__}: {error})"
@@ -165,9 +165,7 @@ def _read_tree(path: epath.Path, item: str, contents: Contents, stores: dict[str
     impls, shardings = _key_impls(path, item), _shardings(path, item)
     for key, node in arrays.items():
         if node.kind not in _ARRAY_KINDS and opening[key].exception():
-            raise UserError(
-                printable(f"{key} in {path} is a {node.kind}, which only its own handler can read.")
-            )
+            raise UserError(f"{key} in {path} is a {node.kind}, which only its own handler can read.")
         with storage.reading(path, key):
             store = stores[key] = opening[key].result()
         dtype, shape = store.dtype.numpy_dtype, tuple(store.shape)

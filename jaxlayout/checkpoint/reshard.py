@@ -22,7 +22,7 @@ from jaxlayout.checkpoint.relayout import relayout
 from jaxlayout.checkpoint.storage import PathLike
 from jaxlayout.checkpoint.stored import Stored, open_checkpoint
 from jaxlayout.checkpoint.writer import Writer, check_storable
-from jaxlayout.errors import UserError, log, printable
+from jaxlayout.errors import UserError, log
 from jaxlayout.layout.record import format_bytes
 
 _WRITES_A_BLOCK = 3
@@ -74,7 +74,7 @@ def reshard(
             storage.abandon(staging)
             raise
     if copier.overflowed:
-        paths = printable(", ".join(sorted(copier.overflowed)))
+        paths = ", ".join(sorted(copier.overflowed))
         log.warning(f"Some values are too large for {dtype}, and are no longer finite, in: {paths}.")
 
 
@@ -83,14 +83,12 @@ def _check_destination(target: epath.Path, sources: Sequence[epath.Path]) -> Non
         return os.path.realpath(path) if storage.is_local(path) else str(path)
 
     if os.path.lexists(target):
-        raise UserError(printable(f"{target} already exists. Choose a new folder, or remove that one."))
+        raise UserError(f"{target} already exists. Choose a new folder, or remove that one.")
     if storage.UNFINISHED in target.name:
         raise UserError(f"A name with {storage.UNFINISHED} in it marks an unfinished folder. Choose another.")
     for source in sources:
         if real(target).startswith(f"{real(source).rstrip('/')}/"):
-            raise UserError(
-                printable(f"{target} lies inside the source, {source}. Choose a folder outside it.")
-            )
+            raise UserError(f"{target} lies inside the source, {source}. Choose a folder outside it.")
 
 
 def _check_space(target: epath.Path, needed: int) -> None:
@@ -100,10 +98,8 @@ def _check_space(target: epath.Path, needed: int) -> None:
             free = shutil.disk_usage(next(parent for parent in target.parents if parent.exists())).free
         if free < needed:
             raise UserError(
-                printable(
-                    f"{target} needs {format_bytes(needed)}, and its disk has {format_bytes(free)} free. "
-                )
-                + "Free some space, or write less with --only or --dtype."
+                f"{target} needs {format_bytes(needed)}, and its disk has {format_bytes(free)} free. "
+                "Free some space, or write less with --only or --dtype."
             )
 
 
@@ -138,7 +134,7 @@ def _warn_if_over(stored: Stored, plans: dict[str, Blocks], budget: int) -> None
         chunk = format_bytes(stored.arrays[path].chunk_bytes)
         more = f" (and {len(over) - 1} more)" if len(over) > 1 else ""
         log.warning(
-            f"{printable(path)}{more} is stored in chunks of {chunk}, "
+            f"{path}{more} is stored in chunks of {chunk}, "
             f"and decoding one exceeds the memory budget of {format_bytes(budget)}. "
             f"Going on with the least that works, about {format_bytes(plans[path].cost)}."
         )

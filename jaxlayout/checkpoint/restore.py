@@ -15,8 +15,6 @@ from jaxlayout.checkpoint.peers import Peers
 from jaxlayout.checkpoint.reader import Reader
 from jaxlayout.checkpoint.stored import Stored
 
-__all__ = ["plan_weights", "restore", "restore_weights"]
-
 Targets = Mapping[str, jax.ShapeDtypeStruct]
 _BATCH_BYTES = 256 << 20
 _IN_FLIGHT_BYTES = 512 << 20

@@ -19,7 +19,7 @@ from jaxlayout.checkpoint.contents import Contents, Node, StoredArray
 from jaxlayout.checkpoint.peers import Peers
 from jaxlayout.checkpoint.storage import PathLike
 from jaxlayout.checkpoint.writer import Checksums, Writer, check_storable
-from jaxlayout.errors import UserError, printable
+from jaxlayout.errors import UserError
 from jaxlayout.layout.record import Layout
 
 _Shards = list[tuple[str, Box, Any]]
@@ -63,16 +63,9 @@ class Saver:
             self._thread.join()
             self._thread = None
             atexit.unregister(self.wait)
-        self.poll()
-
-    def poll(self) -> None:
-        """Raises what stopped the last save, if it has failed by now."""
         if self._error:
             error, self._error = self._error, None
             raise error
-
-    def close(self) -> None:
-        self.wait()
 
 
 def _describe(tree: Any, layout: Layout) -> tuple[Contents, _Shards]:
@@ -83,9 +76,7 @@ def _describe(tree: Any, layout: Layout) -> tuple[Contents, _Shards]:
             contents.empties[path] = node
             continue
         if path not in layout.arrays or path in contents.arrays:
-            raise UserError(
-                printable(f"Cannot save {path}: the layout must have exactly one array of that path.")
-            )
+            raise UserError(f"Cannot save {path}: the layout must have exactly one array of that path.")
         array, data = _stored_array(path, node, value)
         contents.arrays[path] = replace(array, mesh=dict(layout.mesh), spec=layout.arrays[path].spec)
         shards += [(path, box, part) for box, part in _own_shards(data, number)]

@@ -15,7 +15,7 @@ from jaxlayout.checkpoint.indexing import Selection, parse_index, select
 from jaxlayout.checkpoint.reader import Reader
 from jaxlayout.checkpoint.storage import PathLike
 from jaxlayout.checkpoint.stored import Stored, open_checkpoint
-from jaxlayout.errors import UserError, nearest, printable
+from jaxlayout.errors import UserError, nearest
 
 
 def read_slice(checkpoint: PathLike, expression: str) -> np.ndarray:
@@ -39,7 +39,7 @@ def _split(stored: Stored, expression: str) -> tuple[StoredArray, str]:
             return stored.arrays[path], index or "[...]"
     path = expression.partition("[")[0][:200]
     close = ", ".join(nearest(path, stored.arrays, 3)) or "none"
-    raise UserError(printable(f"{stored.path} has no array {path}. The nearest are: {close}."))
+    raise UserError(f"{stored.path} has no array {path}. The nearest are: {close}.")
 
 
 def _read(reader: Reader, array: StoredArray, selection: Selection) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any
 import tensorstore as ts
 from etils import epath
 
-from jaxlayout.errors import UserError, printable
+from jaxlayout.errors import UserError, listed
 
 PathLike = str | os.PathLike[str]
 
@@ -27,11 +27,8 @@ class Damaged(UserError):
 
     def __init__(self, checkpoint: PathLike, *problems: str) -> None:
         self.checkpoint, self.problems = checkpoint, problems
-        lines = [f"  {problem}" for problem in problems[:20]]
-        if len(problems) > 20:
-            lines.append(f"  and {len(problems) - 20} more")
         advice = "Use another checkpoint, or copy this one again from a good source."
-        super().__init__(printable("\n".join([f"The checkpoint {checkpoint} is damaged:", *lines, advice])))
+        super().__init__(f"The checkpoint {checkpoint} is damaged:\n{listed(problems, 20)}\n{advice}")
 
     def __reduce__(self) -> tuple:
         return Damaged, (self.checkpoint, *self.problems)
@@ -73,7 +70,7 @@ def write_files(folder: epath.Path, files: Mapping[str, bytes]) -> None:
 def reason(error: BaseException) -> str:
     """The message of an error, less the specs and source locations that TensorStore appends."""
     text = re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]
-    return printable(re.sub(r"^[A-Z_]+: ", "", text))
+    return re.sub(r"^[A-Z_]+: ", "", text)
 
 
 @contextlib.contextmanager
@@ -85,7 +82,7 @@ def reading(checkpoint: epath.Path, what: str) -> Iterator[None]:
         from_system = re.search(r"os_error_code='(?!2')", str(error))
         if isinstance(error, FileNotFoundError) or (str(error).startswith(_DAMAGE_CODES) and not from_system):
             raise Damaged(checkpoint, f"{what}: {reason(error)}") from error
-        raise UserError(printable(f"Cannot read {what} in {checkpoint}: {reason(error)}")) from error
+        raise UserError(f"Cannot read {what} in {checkpoint}: {reason(error)}") from error
 
 
 @contextlib.contextmanager
@@ -94,7 +91,7 @@ def writing(path: PathLike) -> Iterator[None]:
         yield
     except (ValueError, OSError) as error:
         raise UserError(
-            f"Cannot write {printable(str(path))}: {reason(error)}\n"
+            f"Cannot write {path}: {reason(error)}\n"
             "Check the free space and the permissions there. Other checkpoints are untouched."
         ) from error
 
@@ -113,13 +110,13 @@ def clear_attempts(path: epath.Path) -> None:
 def stage(path: epath.Path) -> epath.Path:
     """Makes the folder to write `path` in."""
     if path.exists() and is_whole(path):
-        raise UserError(f"{printable(str(path))} already exists. Choose a new folder, or remove that one.")
+        raise UserError(f"{path} already exists. Choose a new folder, or remove that one.")
     if is_local(path):
         clear_attempts(path)
     elif (path / _CLAIM_FILE).exists():
         remove(path)
     elif path.exists():
-        raise UserError(f"{printable(str(path))} holds other files. Choose a new folder.")
+        raise UserError(f"{path} holds other files. Choose a new folder.")
     staging = _unfinished_name(path) if is_local(path) else path
     write_files(staging, {_CLAIM_FILE: b""})
     return staging

@@ -10,10 +10,8 @@ from etils import epath
 from jaxlayout.checkpoint import orbax_format, seal, storage
 from jaxlayout.checkpoint.contents import Contents, StoredArray
 from jaxlayout.checkpoint.storage import Damaged, PathLike
-from jaxlayout.errors import UserError, printable
+from jaxlayout.errors import UserError
 from jaxlayout.layout.record import Layout
-
-__all__ = ["Damaged", "Stored", "open_checkpoint"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ def open_checkpoint(path: PathLike) -> Stored:
         folder = _locate(folder)
         return _open_sealed(folder) if seal.is_sealed(folder) else _open_foreign(folder)
     except OSError as error:
-        raise UserError(printable(f"Cannot read {folder}: {error}")) from error
+        raise UserError(f"Cannot read {folder}: {error}") from error
 
 
 def _step_in(name: str) -> int | None:
@@ -57,16 +55,16 @@ def _step_in(name: str) -> int | None:
 def _locate(folder: epath.Path) -> epath.Path:
     if not folder.is_dir():
         problem = "is a file" if folder.exists() else "does not exist"
-        raise UserError(printable(f"{folder} {problem}. Give a run folder or a checkpoint folder."))
+        raise UserError(f"{folder} {problem}. Give a run folder or a checkpoint folder.")
     if not (orbax_format.is_checkpoint(folder) or seal.is_sealed(folder)):
         parent = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
         steps = {child: _step_in(child.name) for child in parent.iterdir() if child.is_dir()}
         if whole := {c: step for c, step in steps.items() if step is not None and storage.is_whole(c)}:
             return max(whole, key=whole.__getitem__)
         if parent != folder or folder.name == "checkpoints":
-            raise UserError(printable(f"{parent} holds no finished checkpoint yet."))
+            raise UserError(f"{parent} holds no finished checkpoint yet.")
     if not storage.is_whole(folder):
-        raise UserError(printable(f"{folder} is unfinished: its writer is still at work, or was stopped."))
+        raise UserError(f"{folder} is unfinished: its writer is still at work, or was stopped.")
     return folder
 
 
@@ -87,8 +85,8 @@ def _open_foreign(folder: epath.Path) -> Stored:
         raise Damaged(folder, "its metadata files are missing")
     if not items and not orbax_format.is_checkpoint(folder):
         raise UserError(
-            printable(f"{folder} is not a checkpoint: it has no {orbax_format.TREE_FILE} file and no steps. ")
-            + "Give a run folder or an Orbax checkpoint folder."
+            f"{folder} is not a checkpoint: it has no {orbax_format.TREE_FILE} file and no steps. "
+            "Give a run folder or an Orbax checkpoint folder."
         )
     opened = orbax_format.read(folder, items, prefixed=len(items) > 1)
     step = _step_in(folder.name)

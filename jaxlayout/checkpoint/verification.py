@@ -9,8 +9,8 @@ from jaxlayout.checkpoint.boxes import Box
 from jaxlayout.checkpoint.contents import StoredArray
 from jaxlayout.checkpoint.progress import byte_progress
 from jaxlayout.checkpoint.reader import Reader
-from jaxlayout.checkpoint.storage import PathLike
-from jaxlayout.checkpoint.stored import Damaged, Stored, open_checkpoint
+from jaxlayout.checkpoint.storage import Damaged, PathLike
+from jaxlayout.checkpoint.stored import Stored, open_checkpoint
 
 
 @dataclass(frozen=True)

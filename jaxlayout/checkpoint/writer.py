@@ -12,7 +12,7 @@ from etils import epath
 from jaxlayout.checkpoint import boxes, orbax_format, seal, storage
 from jaxlayout.checkpoint.boxes import Box, Shape
 from jaxlayout.checkpoint.contents import Contents, Node, StoredArray
-from jaxlayout.errors import UserError, printable
+from jaxlayout.errors import UserError
 
 Checksums = dict[str, dict[int, str]]
 """For each array, the checksum of each chunk by its number."""
@@ -32,8 +32,7 @@ def check_tree(tree: Any) -> None:
 def _check_names(nodes: dict[str, Node]) -> None:
     if clashes := orbax_format.name_clashes(nodes):
         raise UserError(
-            printable(f"Orbax joins names with dots, so it cannot tell {'; '.join(clashes)} apart. ")
-            + "Rename one of them."
+            f"Orbax joins names with dots, so it cannot tell {'; '.join(clashes)} apart. Rename one of them."
         )
     for node in nodes.values():
         orbax_format.check_name(node)

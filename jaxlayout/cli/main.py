@@ -5,7 +5,7 @@ import io
 import logging
 import sys
 
-from jaxlayout.errors import UserError, log, printable, suggestion
+from jaxlayout.errors import UserError, log, suggestion
 
 COMMANDS = {
     "train": "train a recipe",
@@ -23,7 +23,7 @@ COMMANDS = {
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -43,7 +43,7 @@ def main(argv: list[str] | None = None) -> int:
             raise UserError(f"There is no command '{name}'. {suggestion(name, COMMANDS)}")
         return importlib.import_module(f"jaxlayout.cli.{name}").main(arguments)
     except UserError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxlayout.data.files import reading
-from jaxlayout.errors import UserError, printable, suggestion
+from jaxlayout.errors import UserError, suggestion
 
 Advance = Callable[[int], None]
 
@@ -145,7 +145,7 @@ def _field(record: dict[str, Any], name: str, where: str) -> str:
     if name not in record:
         raise UserError(
             f"{where} has no field {name!r}. Mend the line, or name the field with data.field, or with "
-            f"data.prompt and data.completion. {printable(suggestion(name, record))}".rstrip()
+            f"data.prompt and data.completion. {suggestion(name, record)}".rstrip()
         )
     value = record[name]
     if not isinstance(value, str):

@@ -24,7 +24,6 @@ class Collective:
     """How often it runs in a step."""
     arrays: tuple[tuple[tuple[int, ...], int], ...]
     """The shape and the bytes of each array on a device, after a gather or before a scatter."""
-    source: str
 
     @property
     def bytes(self) -> int:
@@ -61,9 +60,8 @@ def _read(line: str, found: re.Match, computation: str, times: int, mesh: Mappin
     for bits, dims in _ARRAY.findall(found[1]):
         shape = tuple(int(size) for size in dims.split(",") if size)
         arrays.append((shape, math.prod(shape) * int(bits or 8) // 8))
-    if (
-        found[3] and op != "all-reduce"
-    ):  # An asynchronous start lists operands, then results, then its own state.
+    if found[3] and op != "all-reduce":
+        # An asynchronous start lists operands, then results, then its own state.
         arrays = [array for array in arrays if array[0]] or arrays[:2]
         arrays = arrays[len(arrays) // 2 :]
     groups = _groups(line, mesh)
@@ -73,8 +71,7 @@ def _read(line: str, found: re.Match, computation: str, times: int, mesh: Mappin
         op = "reduce-scatter"
     places = np.unravel_index(groups, tuple(mesh.values()))
     axes = tuple(axis for axis, place in zip(mesh, places, strict=True) if (place != place[:, :1]).any())
-    source = re.search(r'op_name="([^"]*)"', line)
-    return Collective(op, axes, times, tuple(arrays), source[1] if source else "")
+    return Collective(op, axes, times, tuple(arrays))
 
 
 def _groups(line: str, mesh: Mapping[str, int]) -> np.ndarray:

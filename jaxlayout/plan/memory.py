@@ -12,15 +12,14 @@ from jaxlayout.plan.dimensions import REDUCTIONS
 from jaxlayout.plan.graph import Loop
 from jaxlayout.plan.partition import COLLECTIVES, Shard, Share, Work
 
-PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
-_STORED = {*PRODUCTS, *REDUCTIONS, *COLLECTIVES, "gather", "sort", "top_k", "cumsum", "barrier"}
+_PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
+_STORED = {*_PRODUCTS, *REDUCTIONS, *COLLECTIVES, "gather", "sort", "top_k", "cumsum", "barrier"}
 _VIEWS = ("reshape", "squeeze", "sharding_constraint", "transpose")
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
     shard: Shard
-    maker: Work
     bytes: int
     born: int
     died: int | None = None
@@ -88,10 +87,10 @@ class _Timeline:
                 self._force(shard)
         for work in members:
             if work.loop is loop and work.name == "collect":
-                self._store(work.outputs[0], work)
+                self._store(work.outputs[0])
             elif work.loop is loop and work.name == "enter":
                 self._release(work.inputs)
-                self._store(work.outputs[0], work)
+                self._store(work.outputs[0])
                 operands.append(work.outputs[0])
                 self.uses[work.outputs[0]] += 1
         return operands
@@ -120,7 +119,7 @@ class _Timeline:
         stored = not viewed and self.is_stored(work.outputs[0])
         if stored and (name in _STORED or work.flops or name.startswith(("reduce_window", "select_and"))):
             for shard in work.outputs:
-                self._store(shard, work)
+                self._store(shard)
             self.now += 1
             self._release(work.inputs)
         else:
@@ -132,7 +131,7 @@ class _Timeline:
             if stored and (name.startswith("scatter") or 0 < sum(s.bytes for s in work.outputs) <= freed):
                 for shard in work.outputs:
                     self._drop(sources)
-                    self._store(shard, work)
+                    self._store(shard)
         for shard in work.outputs:
             if not self.uses[shard]:
                 self._drop(self.sources.pop(shard))
@@ -140,12 +139,12 @@ class _Timeline:
     def _force(self, shard: Shard) -> None:
         if shard not in self.existing and shard in self.makers:
             old = self.sources[shard]
-            self._store(shard, self.makers[shard])
+            self._store(shard)
             self.now += 1
             self._drop(old)
 
-    def _store(self, shard: Shard, maker: Work) -> None:
-        self.buffers.append(Buffer(shard, maker, shard.bytes, self.now))
+    def _store(self, shard: Shard) -> None:
+        self.buffers.append(Buffer(shard, shard.bytes, self.now))
         self.existing.add(shard)
         self._hold(shard, frozenset(self.buffers[-1:]))
 

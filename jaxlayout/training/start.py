@@ -11,7 +11,8 @@ from jaxlayout.adapters.interface import Arrays
 from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.peers import Peers
 from jaxlayout.checkpoint.restore import restore, restore_weights
-from jaxlayout.checkpoint.stored import Damaged, Stored, open_checkpoint
+from jaxlayout.checkpoint.storage import Damaged
+from jaxlayout.checkpoint.stored import Stored, open_checkpoint
 from jaxlayout.errors import UserError, listed, log
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.training import identity

@@ -55,7 +55,7 @@ def save(path, tree, step=7, run=RUN, **placing):
     tree, layout = placed(tree, **placing)
     saver = Saver()
     saver.save(path, tree, layout=layout, step=step, run=run)
-    saver.close()
+    saver.wait()
     return path
 
 

@@ -8,7 +8,8 @@ from jaxlayout.checkpoint import storage
 from jaxlayout.checkpoint.reshard import reshard
 from jaxlayout.checkpoint.restore import restore
 from jaxlayout.checkpoint.slicing import read_slice
-from jaxlayout.checkpoint.stored import Damaged, open_checkpoint
+from jaxlayout.checkpoint.storage import Damaged
+from jaxlayout.checkpoint.stored import open_checkpoint
 from jaxlayout.checkpoint.verification import verify
 from jaxlayout.cli.verify import main
 from jaxlayout.errors import UserError

@@ -13,8 +13,9 @@ from orbax.checkpoint import v1
 
 from jaxlayout.checkpoint import boxes
 from jaxlayout.checkpoint.blocks import output_chunk, parse_bytes, plan_blocks
+from jaxlayout.checkpoint.matching import plan_weights
 from jaxlayout.checkpoint.reshard import reshard
-from jaxlayout.checkpoint.restore import plan_weights, restore
+from jaxlayout.checkpoint.restore import restore
 from jaxlayout.checkpoint.stored import open_checkpoint
 from jaxlayout.checkpoint.writer import Writer
 from jaxlayout.cli.reshard import main

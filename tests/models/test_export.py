@@ -33,7 +33,7 @@ def checkpoint(folder, built, change=lambda arrays: arrays, **run):
     saver.save(
         folder / "saved", nest(arrays), layout=layout, step=1, run={"architecture": built.architecture} | run
     )
-    saver.close()
+    saver.wait()
     return str(folder / "saved")
 
 
