@@ -23,6 +23,7 @@ from jaxlayout.layout.resolver import resolve, warn_if_replicated
 from jaxlayout.layout.shardings import sharding, tree_shardings, with_shardings
 from jaxlayout.layout.step import StepLayout
 from jaxlayout.training import processes
+from jaxlayout.training.agreement import require_same_config
 from jaxlayout.training.rewrite import rewritten
 from jaxlayout.training.weights import Weight
 
@@ -42,7 +43,7 @@ class Setup:
                 "In your own loop, use jax.lax.with_sharding_constraint, jax.checkpoint or jax.vmap."
             )
         processes.join(config)
-        processes.require_same_config(config)
+        require_same_config(config)
         self.mesh = build_mesh(config.mesh)
         self._step = StepLayout(config.layout, dict(self.mesh.shape), config.train)
         self._streams = prng.resolve_streams(config.prng)
@@ -63,7 +64,7 @@ class Setup:
 
         state = jax.eval_shape(make_state, self._roots["params"])
         leaves = [Leaf.of(path, array) for path, array in flatten({"params": state["params"]}).items()]
-        leaves += optimizer_leaves(optimizer.init, state["params"])
+        leaves += optimizer_leaves(optimizer.init, state["params"], state["optimizer"])
         leaves += [Leaf.of(f"prng/{name}", key) for name, key in self._roots.items()]
         self._layout = resolve(leaves, self._config.layout, self._step.mesh)
         warn_if_replicated(self._layout)
@@ -99,7 +100,7 @@ class Setup:
 
         return gathered
 
-    def save(self, state: Mapping[str, Any], step: int, wait: bool = False) -> None:
+    def save(self, state: Mapping[str, Any], step: int, *, wait: bool = False) -> None:
         """Write `run_dir/checkpoints/STEP` in the background. The state may be donated on return."""
         self._settle()
         tree = {**state, "prng": self._roots}

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import jax
 
-from jaxlayout.layout.record import Leaf, Spec
+from jaxlayout.layout.record import Leaf, Spec, as_spec
 
 Arrays = dict[str, jax.Array]
 """Arrays by their whole path, which begins with `params/` or `variables/` for a model's."""
@@ -42,7 +42,7 @@ class Adapter(Protocol):
 
 def annotation(names: Any, rank: int) -> Spec | None:
     """A model's own axis names, one entry a dimension."""
-    entries = [(name,) if isinstance(name, str) else tuple(name or ()) for name in names or ()]
+    entries = as_spec(names or ())
     if not any(entries):
         return None
     # A stack of layers has gained leading dimensions that the annotation may not mention.

@@ -1,13 +1,11 @@
 """Cuts arrays into blocks for streaming, so that few chunks are read twice and memory stays bounded."""
 
 import math
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from jaxlayout.checkpoint import boxes
 from jaxlayout.checkpoint.boxes import Shape
-from jaxlayout.errors import UserError
 
 DEFAULT_MEMORY = 512 << 20
 _SMALL_BLOCK = 32 << 20
@@ -69,13 +67,3 @@ def plan_blocks(
         while units[dimension] > 1 and blocks(units).cost > limit:
             units[dimension] = math.ceil(units[dimension] / 2)
     return blocks(units)
-
-
-def parse_bytes(size: int | str) -> int:
-    match = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) *(?:([kmgt])(i?)(b?)|b?)", str(size).strip().lower())
-    if match:
-        number, prefix, binary, byte = match.groups()
-        base = 1000 if byte and not binary else 1024
-        if count := int(float(number) * base ** (" kmgt".index(prefix or " "))):
-            return count
-    raise UserError(f"--memory {size!r} is not a size. Give one such as 512MiB or 2GiB.")

@@ -10,13 +10,13 @@ import numpy as np
 from jaxlayout.checkpoint import boxes, workers
 from jaxlayout.checkpoint.blocks import DEFAULT_MEMORY, plan_blocks
 from jaxlayout.checkpoint.boxes import Box
-from jaxlayout.checkpoint.matching import select
-from jaxlayout.checkpoint.progress import byte_progress
 from jaxlayout.checkpoint.reader import Reader
 from jaxlayout.checkpoint.storage import PathLike
 from jaxlayout.checkpoint.stored import Stored, open_checkpoint
 from jaxlayout.errors import UserError
-from jaxlayout.layout.paths import natural_order
+from jaxlayout.layout.folding import natural_order
+from jaxlayout.layout.patterns import select
+from jaxlayout.progress import progress
 
 _AT_ONCE = 1 << 18  # Values; their float64 temporaries stay small.
 _Tolerance = tuple[float, float] | None
@@ -37,7 +37,6 @@ def diff(
     only: str | Sequence[str] = (),
     atol: float | None = None,
     rtol: float | None = None,
-    progress: bool = False,
 ) -> list[Difference]:
     """How two checkpoints differ, whatever their layouts. An empty list means that they are equal.
 
@@ -56,9 +55,7 @@ def diff(
 
     counts, errors = dict.fromkeys(comparable, 0), dict.fromkeys(comparable, 0.0)
     jobs = _jobs(comparable, Reader(first), Reader(second), tolerance)
-    with byte_progress(
-        "Comparing", sum(first.arrays[path].nbytes for path in comparable), progress
-    ) as advance:
+    with progress("Comparing", sum(first.arrays[path].nbytes for path in comparable)) as advance:
         for path, size, count, error in workers.run(jobs, DEFAULT_MEMORY, threads=3):
             counts[path] += count
             errors[path] = max(errors[path], error)

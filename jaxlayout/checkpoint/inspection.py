@@ -6,7 +6,7 @@ from typing import Any
 from jaxlayout.checkpoint.contents import StoredArray
 from jaxlayout.checkpoint.storage import PathLike
 from jaxlayout.checkpoint.stored import Stored, open_checkpoint
-from jaxlayout.layout.record import Layout, Placement, ways
+from jaxlayout.layout.record import Layout, Placement, as_spec, ways
 
 
 def inspect(checkpoint: PathLike) -> dict[str, Any]:
@@ -34,7 +34,7 @@ def _foreign_layout(stored: Stored) -> Layout:
 
 def _placement(array: StoredArray) -> Placement:
     rank = len(array.shape)
-    spec = (array.spec + ((),) * rank)[:rank]
+    spec = as_spec(array.spec, rank)
     shard = tuple(size // ways(axes, array.mesh) for size, axes in zip(array.shape, spec, strict=True))
     return Placement(
         array.path, array.shape, array.dtype, itemsize=array.itemsize, spec=spec, shard_shape=shard

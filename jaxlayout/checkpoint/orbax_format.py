@@ -16,7 +16,9 @@ from etils import epath
 from jaxlayout.checkpoint import storage
 from jaxlayout.checkpoint.contents import Contents, Node, StoredArray
 from jaxlayout.checkpoint.storage import Damaged
+from jaxlayout.config.parse import plain_axes
 from jaxlayout.errors import UserError
+from jaxlayout.layout.record import Spec, as_spec
 
 HEADER_FILE = "_CHECKPOINT_METADATA"
 TREE_FILE = "_METADATA"
@@ -229,7 +231,7 @@ def _key_impls(path: epath.Path, item: str) -> dict[str, str]:
         return {name: str(impl) for name, impl in impls.items() if impl}
 
 
-def _shardings(path: epath.Path, item: str) -> dict[str, tuple[dict[str, int], tuple[tuple[str, ...], ...]]]:
+def _shardings(path: epath.Path, item: str) -> dict[str, tuple[dict[str, int], Spec]]:
     if not (path / item / _SHARDING_FILE).exists():
         return {}
     found = {}
@@ -238,9 +240,7 @@ def _shardings(path: epath.Path, item: str) -> dict[str, tuple[dict[str, int], t
             sharding = json.loads(text) if text else {}
             if "partition_spec" in sharding:
                 mesh = dict(zip(map(str, sharding["axis_names"]), map(int, sharding["shape"]), strict=True))
-                spec = tuple(
-                    (a,) if isinstance(a, str) else tuple(a or ()) for a in sharding["partition_spec"]
-                )
+                spec = as_spec(sharding["partition_spec"])
                 if any(mesh[axis] < 1 for axes in spec for axis in axes):
                     raise ValueError("a mesh axis has no devices")
                 with contextlib.suppress(ValueError):  # Early versions did not encode the name.
@@ -302,7 +302,7 @@ def _sharding(array: StoredArray, device_ids: Sequence[int] | None) -> str:
         "shape": list(array.mesh.values()),
         "axis_names": list(array.mesh),
         "axis_types": ["AxisType.Auto"] * len(array.mesh),
-        "partition_spec": [axes[0] if len(axes) == 1 else axes or None for axes in array.spec],
+        "partition_spec": [plain_axes(axes) for axes in array.spec],
     }
     if device_ids is not None:
         devices = np.array([{"id": i} for i in device_ids]).reshape(sharding["shape"])

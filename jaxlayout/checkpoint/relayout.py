@@ -10,13 +10,12 @@ import numpy as np
 from jaxlayout.checkpoint import orbax_format
 from jaxlayout.checkpoint.blocks import output_chunk
 from jaxlayout.checkpoint.contents import Contents, Node, StoredArray
-from jaxlayout.checkpoint.matching import select
 from jaxlayout.checkpoint.stored import Stored
 from jaxlayout.config.compose import load_layout
 from jaxlayout.config.schema import LayoutConfig
 from jaxlayout.errors import UserError, suggestion
 from jaxlayout.layout.mesh import planned_sizes
-from jaxlayout.layout.paths import matches
+from jaxlayout.layout.patterns import matches, select
 from jaxlayout.layout.record import Layout, Leaf, Placement
 from jaxlayout.layout.resolver import resolve
 

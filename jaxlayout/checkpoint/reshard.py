@@ -12,18 +12,18 @@ import numpy as np
 from etils import epath
 
 from jaxlayout.checkpoint import boxes, orbax_format, seal, storage, workers
-from jaxlayout.checkpoint.blocks import DEFAULT_MEMORY, Blocks, parse_bytes, plan_blocks
+from jaxlayout.checkpoint.blocks import DEFAULT_MEMORY, Blocks, plan_blocks
 from jaxlayout.checkpoint.boxes import Box, Shape
 from jaxlayout.checkpoint.contents import Contents, StoredArray
-from jaxlayout.checkpoint.matching import selects
-from jaxlayout.checkpoint.progress import byte_progress
 from jaxlayout.checkpoint.reader import Reader
 from jaxlayout.checkpoint.relayout import relayout
 from jaxlayout.checkpoint.storage import PathLike
 from jaxlayout.checkpoint.stored import Stored, open_checkpoint
 from jaxlayout.checkpoint.writer import Writer, check_storable
 from jaxlayout.errors import UserError, log
-from jaxlayout.layout.record import format_bytes
+from jaxlayout.layout.patterns import selects
+from jaxlayout.progress import progress
+from jaxlayout.sizes import format_bytes, parse_bytes
 
 _WRITES_A_BLOCK = 3
 _SPARE_BYTES = 128 << 20
@@ -39,7 +39,6 @@ def reshard(
     dtype: str | None = None,
     only: str | Sequence[str] = (),
     member: int | None = None,
-    progress: bool = False,
 ) -> None:
     """Writes `source` as the new checkpoint `destination`, chunked for the mesh and layout in `overrides`.
 
@@ -65,7 +64,7 @@ def reshard(
         staging = storage.stage(target)
         try:
             copier = _Copier(reader, Writer(staging, contents), member)
-            with byte_progress("Resharding", total, progress) as advance:
+            with progress("Resharding", total) as advance:
                 for count in workers.run(copier.jobs(plans), budget, threads=3):
                     advance(count)
             copied = {name: copier.writer.copy_file(stored.path, name) for name in others}

@@ -7,10 +7,10 @@ from jaxlayout.checkpoint import boxes, orbax_format, seal, storage, workers
 from jaxlayout.checkpoint.blocks import DEFAULT_MEMORY
 from jaxlayout.checkpoint.boxes import Box
 from jaxlayout.checkpoint.contents import StoredArray
-from jaxlayout.checkpoint.progress import byte_progress
 from jaxlayout.checkpoint.reader import Reader
 from jaxlayout.checkpoint.storage import Damaged, PathLike
 from jaxlayout.checkpoint.stored import Stored, open_checkpoint
+from jaxlayout.progress import progress
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Verdict:
     bytes_read: int = 0
 
 
-def verify(checkpoint: PathLike, *, progress: bool = False) -> Verdict:
+def verify(checkpoint: PathLike) -> Verdict:
     """Checks every stored byte against its checksum. Damage is returned, not raised."""
     try:
         stored = open_checkpoint(checkpoint)
@@ -46,9 +46,7 @@ def verify(checkpoint: PathLike, *, progress: bool = False) -> Verdict:
     )
     damage: list[str] = []
     total = 0
-    with byte_progress(
-        "Verifying", sum(array.nbytes for array in stored.arrays.values()), progress
-    ) as advance:
+    with progress("Verifying", sum(array.nbytes for array in stored.arrays.values())) as advance:
         for count, problems in workers.run(jobs, DEFAULT_MEMORY, threads=4):
             damage += problems
             total += count

@@ -4,6 +4,7 @@ import argparse
 
 from jaxlayout.config.compose import load_config
 from jaxlayout.errors import log, printable
+from jaxlayout.layout.mesh import format_mesh
 
 
 def main(argv: list[str]) -> int:
@@ -14,7 +15,7 @@ def main(argv: list[str]) -> int:
     from jaxlayout.training.check import GRADIENT_TOLERANCE, LOSS_TOLERANCE, check
 
     found = check(config)
-    axes = " x ".join(f"{axis}={size}" for axis, size in found.mesh.items() if size > 1)
+    axes = format_mesh(found.mesh)
     if not axes:
         log.warning("The mesh is one device, so no split is put to the test. Add mesh.simulate=8.")
     same_start = found.arrays - len(found.different_at_start)

@@ -2,10 +2,13 @@
 
 import argparse
 
+from jaxlayout.cli.main import ANY_CHECKPOINT
+from jaxlayout.errors import printable
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="jaxlayout diff", description=__doc__)
-    parser.add_argument("a", metavar="A", help="a run folder, a checkpoint, or any Orbax checkpoint")
+    parser.add_argument("a", metavar="A", help=ANY_CHECKPOINT)
     parser.add_argument("b", metavar="B", help="another")
     parser.add_argument(
         "--only",
@@ -19,9 +22,8 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
 
     from jaxlayout.checkpoint.comparison import diff
-    from jaxlayout.errors import printable
 
-    differences = diff(**vars(arguments), progress=True)
+    differences = diff(**vars(arguments))
     for difference in differences:
         print(printable(f"{difference.path}: {difference.description}"))
     bitwise = arguments.atol is None and arguments.rtol is None

@@ -2,6 +2,8 @@
 
 import argparse
 
+from jaxlayout.errors import printable
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="jaxlayout export", description=__doc__)
@@ -10,7 +12,6 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
 
     from jaxlayout.checkpoint.huggingface_export import export
-    from jaxlayout.errors import printable
 
     stored = export(arguments.checkpoint, arguments.folder)
     print(printable(f"Exported step {stored.step} to {arguments.folder}"))

@@ -10,7 +10,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
-from jaxlayout.config.compose import load_config, split_recipe, stage
+from jaxlayout.config.compose import key_of, load_config, split_recipe, stage
 from jaxlayout.config.recipes import options, shipped
 from jaxlayout.errors import log
 from jaxlayout.training.signals import on_signals
@@ -31,7 +31,7 @@ def run_hydra(overrides: list[str], flags: list[str]) -> int:
     if sweeping and own_dir:
         prepared.append(f"hydra.sweep.dir={own_dir}")
     prepared.append(f"hydra.help.footer='Built-in recipes: {', '.join(options('recipe'))}'")
-    ours = {line for line in prepared if line.partition("=")[0].lstrip("+") not in _keys(rest)}
+    ours = {line for line in prepared if key_of(line) not in map(key_of, rest)}
     jobs = _Jobs()
 
     @hydra.main(config_path=str(shipped("conf")), config_name="config", version_base="1.3")
@@ -78,10 +78,6 @@ class _Jobs:
         # A terminal sends Ctrl-C to the job too, which would take a copy from here for a second one.
         if self._running:
             self._running.send_signal(signal.SIGKILL if self._interrupts > 1 else signal.SIGTERM)
-
-
-def _keys(overrides: list[str]) -> set[str]:
-    return {line.partition("=")[0].lstrip("+") for line in overrides}
 
 
 def _check_jobs(recipes: list[str], overrides: list[str]) -> None:

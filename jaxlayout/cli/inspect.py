@@ -5,17 +5,19 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from jaxlayout.cli.main import ANY_CHECKPOINT
+from jaxlayout.errors import printable
+from jaxlayout.layout.folding import fold
+from jaxlayout.sizes import format_bytes
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="jaxlayout inspect", description=__doc__)
-    parser.add_argument(
-        "checkpoint", metavar="CKPT", help="a run folder, a checkpoint, or any Orbax checkpoint"
-    )
+    parser.add_argument("checkpoint", metavar="CKPT", help=ANY_CHECKPOINT)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args(argv)
 
     from jaxlayout.checkpoint.inspection import inspect
-    from jaxlayout.errors import printable
 
     report = inspect(arguments.checkpoint)
     print(json.dumps(report, indent=2) if arguments.json else printable("\n".join(_lines(report))))
@@ -24,8 +26,6 @@ def main(argv: list[str]) -> int:
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     from rich.cells import cell_len
-
-    from jaxlayout.layout.record import format_bytes
 
     mesh = ", ".join(f"{axis}={size}" for axis, size in report["mesh"].items())
     yield report["path"]
@@ -46,8 +46,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
 def _rows(arrays: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
     """A row for each top-level branch, and under it one for each array, with repeated layers folded."""
-    from jaxlayout.layout.paths import fold
-    from jaxlayout.layout.record import format_bytes, format_spec
+    from jaxlayout.layout.record import format_spec
 
     branches: dict[str, dict[str, dict[str, Any]]] = {}
     for array in arrays:
@@ -71,6 +70,5 @@ def _rows(arrays: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
 
 
 def _one_line(name: str) -> str:
-    from jaxlayout.errors import printable
 
     return printable(name).replace("\n", "\\n")

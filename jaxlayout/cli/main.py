@@ -18,6 +18,7 @@ COMMANDS = {
     "verify": "check every stored byte against its checksum",
     "export": "write a checkpoint as a Hugging Face model folder",
 }
+ANY_CHECKPOINT = "a run folder, a checkpoint, or any Orbax checkpoint"
 
 
 class _ToStderr(logging.Handler):

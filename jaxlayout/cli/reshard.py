@@ -2,10 +2,13 @@
 
 import argparse
 
+from jaxlayout.cli.main import ANY_CHECKPOINT
+from jaxlayout.errors import printable
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="jaxlayout reshard", description=__doc__)
-    parser.add_argument("source", metavar="SRC", help="a run folder, a checkpoint, or any Orbax checkpoint")
+    parser.add_argument("source", metavar="SRC", help=ANY_CHECKPOINT)
     parser.add_argument("destination", metavar="DST", help="a new folder")
     parser.add_argument("overrides", metavar="OVERRIDES", nargs="*", help="such as mesh.axes.fsdp=8")
     parser.add_argument("--memory", default="512MiB", help="the budget for array data (default: %(default)s)")
@@ -18,9 +21,8 @@ def main(argv: list[str]) -> int:
 
     from jaxlayout.checkpoint.inspection import inspect
     from jaxlayout.checkpoint.reshard import reshard
-    from jaxlayout.errors import printable
 
-    reshard(**vars(arguments), progress=True)
+    reshard(**vars(arguments))
     written = inspect(arguments.destination)
     mesh = ", ".join(f"{axis}={size}" for axis, size in written["mesh"].items())
     print(printable(f"Wrote {len(written['arrays'])} arrays to {written['path']}, for the mesh {mesh}."))

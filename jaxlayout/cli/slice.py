@@ -4,12 +4,13 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from jaxlayout.cli.main import ANY_CHECKPOINT
+from jaxlayout.errors import UserError, log
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="jaxlayout slice", description=__doc__)
-    parser.add_argument(
-        "checkpoint", metavar="CKPT", help="a run folder, a checkpoint, or any Orbax checkpoint"
-    )
+    parser.add_argument("checkpoint", metavar="CKPT", help=ANY_CHECKPOINT)
     parser.add_argument("expression", metavar="'PATH[INDEX]'", help="such as 'params/embed/embedding[0, :8]'")
     parser.add_argument(
         "--out", metavar="FILE.npy", type=Path, help="save the values instead of printing them"
@@ -28,8 +29,6 @@ def main(argv: list[str]) -> int:
 
 def _save(values: Any, file: Path) -> None:
     import numpy as np
-
-    from jaxlayout.errors import UserError, log
 
     if values.dtype.isbuiltin == 2:  # An extension type, which would be saved as opaque bytes.
         wide = np.dtype(np.int8 if "int" in values.dtype.name else np.float32)

@@ -2,19 +2,19 @@
 
 import argparse
 
+from jaxlayout.cli.main import ANY_CHECKPOINT
+from jaxlayout.errors import printable
+from jaxlayout.sizes import format_bytes
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="jaxlayout verify", description=__doc__)
-    parser.add_argument(
-        "checkpoint", metavar="CKPT", help="a run folder, a checkpoint, or any Orbax checkpoint"
-    )
+    parser.add_argument("checkpoint", metavar="CKPT", help=ANY_CHECKPOINT)
     arguments = parser.parse_args(argv)
 
     from jaxlayout.checkpoint.verification import verify
-    from jaxlayout.errors import printable
-    from jaxlayout.layout.record import format_bytes
 
-    verdict = verify(arguments.checkpoint, progress=True)
+    verdict = verify(arguments.checkpoint)
     size = format_bytes(verdict.bytes_read)
     if verdict.damage:
         lines = [f"{verdict.path} is damaged:", *(f"  {problem}" for problem in verdict.damage)]

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from jaxlayout.config.parse import parse, plain
-from jaxlayout.config.recipes import GROUPS, MAX_DEPTH, options, read_recipe, shipped
+from jaxlayout.config.recipes import GROUPS, MAX_DEPTH, TARGET_NODES, options, read_recipe, shipped
 from jaxlayout.config.schema import FORMAT, Config, LayoutConfig, Rule
 from jaxlayout.config.validate import validate
 from jaxlayout.errors import UserError, suggestion
@@ -66,6 +66,10 @@ def compose(overrides: Sequence[str], stored: dict[str, Any] | None = None) -> D
     return composed
 
 
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
 def split_recipe(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
     """The recipes named, and the other overrides. A path need not follow Hydra's grammar."""
     names = [found[1].strip("'\"") for line in overrides if (found := _RECIPE.fullmatch(line))]
@@ -83,7 +87,7 @@ def stage(
     lines = []
     for override in _parsed(overrides):
         group, line = override.key_or_group, str(override.input_line)
-        if group in GROUPS[3:] and override.is_delete():
+        if group in TARGET_NODES and override.is_delete():
             recipe.pop(group, None)
             choices.pop(group, None)
             continue
@@ -104,7 +108,7 @@ def stage(
         _check_option(group, option)
     chosen = {line.partition("=")[0] for line in lines} | set(choices)
     dropped = [f"~{group}" for group in ("mesh", "layout") if complete and group in recipe.keys() - chosen]
-    for group in (*GROUPS[:3], "train", "checkpoint", "init", "watch", "distributed"):
+    for group in ("mesh", "layout", "prng", "train", "checkpoint", "init", "watch", "distributed"):
         if recipe.get(group, {}) is None:
             del recipe[group]  # A heading with every line under it commented out.
     ConfigStore.instance().store(group="recipe", name="given", node=recipe, package="_global_")

@@ -11,7 +11,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from jaxlayout.errors import UserError, suggestion
 
-GROUPS = ("mesh", "layout", "prng", "model", "loss", "data", "optimizer")
+TARGET_NODES = ("model", "loss", "data", "optimizer")
+GROUPS = ("mesh", "layout", "prng", *TARGET_NODES)
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 20_000

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxlayout.data.cache import cached, progress
+from jaxlayout.data.cache import cached
 from jaxlayout.data.files import Paths, describe, find_splits, reading
 from jaxlayout.data.mapped import Joined, Mapped
 from jaxlayout.data.options import check_count, check_fraction, check_split, counted
 from jaxlayout.data.table import Table
 from jaxlayout.data.windows import Windows, divide, windows
 from jaxlayout.errors import UserError
+from jaxlayout.progress import progress
 
 _TOKEN_DTYPES = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
 

@@ -1,19 +1,18 @@
 """Folders that are built once, named by what they were built from, and never seen half-written."""
 
-import contextlib
 import hashlib
 import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from jaxlayout.data.files import reading
-from jaxlayout.errors import UserError, log
+from jaxlayout.errors import UserError
 
 _FORMAT = 1  # Raise it when the same input would give other files.
 _SIZES = "sizes.json"
@@ -104,28 +103,3 @@ def _digest(file: Path) -> str:
     if stamp[0] < _LARGE_BYTES or time.time_ns() - stamp[-1] < 2e9:
         return compute()
     return (_entry("digests", [str(file.resolve()), stamp], note) / "sha256").read_text()
-
-
-@contextlib.contextmanager
-def progress(action: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes the work just done: a bar on a terminal, else a line now and then."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    if console.is_terminal:
-        with Progress(console=console, transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(action, total=total)
-            yield lambda amount: bar.advance(task, amount)
-        return
-
-    done, next_report = 0, time.monotonic() + 1
-
-    def advance(amount: int) -> None:
-        nonlocal done, next_report
-        done += amount
-        if time.monotonic() > next_report:
-            next_report = time.monotonic() + 10
-            log.info("%s: %d%%", action, 100 * done // max(total, 1))
-
-    yield advance

@@ -9,13 +9,14 @@ from typing import BinaryIO
 
 import numpy as np
 
-from jaxlayout.data.cache import cached, progress
+from jaxlayout.data.cache import cached
 from jaxlayout.data.documents import Document, JsonLinesFormat, TextFormat
 from jaxlayout.data.files import describe
 from jaxlayout.data.mapped import Mapped
 from jaxlayout.data.options import check_name
 from jaxlayout.data.tokenizing import Bytes, Characters, Piece, Pretrained, TokenizerFiles
 from jaxlayout.errors import UserError
+from jaxlayout.progress import progress
 
 Format = TextFormat | JsonLinesFormat
 

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxlayout.data.cache import cached, progress
+from jaxlayout.data.cache import cached
 from jaxlayout.data.corpus import SPAN, Corpus
 from jaxlayout.data.items import Item
 from jaxlayout.data.mapped import Mapped
 from jaxlayout.data.options import counted
 from jaxlayout.errors import UserError, log
+from jaxlayout.progress import progress
 
 Piece = tuple[int, int, int]
 """The fields of SPAN. Its inputs are all its tokens but the last, and its targets all but the first."""
@@ -81,10 +82,11 @@ class Packed:
 
 def _write_plan(folder: Path, corpus: Corpus, span: range, length: int) -> None:
     tally: Counter[str] = Counter()
+    token_bytes = corpus.tokens.dtype.itemsize
     with (
         (folder / "pieces.bin").open("wb") as pieces_file,
         (folder / "bounds.bin").open("wb") as bounds_file,
-        progress("Packing", len(span)) as advance,
+        progress("Packing", len(span) * token_bytes) as advance,
     ):
         pieces = _cut(_documents(corpus, span), length, tally)
         written = 0
@@ -94,7 +96,7 @@ def _write_plan(folder: Path, corpus: Corpus, span: range, length: int) -> None:
             pieces_file.write(np.array([piece for row in rows for piece in row], SPAN).tobytes())
             bounds_file.write((written + np.cumsum([len(row) for row in rows])).astype("<i8").tobytes())
             written += len(some)
-            advance(some[-1][2] - some[0][0])
+            advance((some[-1][2] - some[0][0]) * token_bytes)
     (folder / "tally.json").write_text(json.dumps(tally))
 
 

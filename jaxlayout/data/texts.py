@@ -75,9 +75,8 @@ def jsonl(
         raise UserError("data.prompt and data.completion go together. Name both fields, or only data.field.")
     if prompt is not None and field != "text":
         raise UserError("Set either data.field, or data.prompt and data.completion, not both.")
-    for key, name in (
-        {"field": field} if prompt is None else {"prompt": prompt, "completion": completion}
-    ).items():
+    names = {"field": field} if prompt is None else {"prompt": prompt, "completion": completion}
+    for key, name in names.items():
         check_name(key, name)
     files, held_out = find_splits(path, eval_path, _JSON_LINES)
     form = JsonLinesFormat(codec_name(encoding), completion or field, prompt)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def axis_sizes(config: MeshConfig, devices: int) -> dict[str, int]:
     """The size of each axis on this many devices."""
-    fixed = _fixed_devices(config)
+    fixed = fewest_devices(config)
     sizes = {
         axis: devices // fixed * config.dcn.get(axis, 1) if size == -1 else size
         for axis, size in config.axes.items()
@@ -39,7 +39,7 @@ def planned_sizes(config: MeshConfig, devices: int | None = None) -> dict[str, i
     """The size of each axis where the devices need not be present."""
     count = devices or config.simulate
     if count is None:
-        count = _fixed_devices(config)
+        count = fewest_devices(config)
         if -1 in config.axes.values():
             import jax
 
@@ -103,6 +103,10 @@ def abstract_mesh(sizes: Mapping[str, int]) -> "AbstractMesh":
     return AbstractMesh(tuple(sizes.values()), tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
 
 
-def _fixed_devices(config: MeshConfig) -> int:
-    """The fewest devices that the mesh can run on."""
+def fewest_devices(config: MeshConfig) -> int:
     return math.prod(config.dcn.get(axis, 1) if size == -1 else size for axis, size in config.axes.items())
+
+
+def format_mesh(sizes: Mapping[str, int]) -> str:
+    """The axes that split anything. Empty for one device."""
+    return " x ".join(f"{axis}={size}" for axis, size in sizes.items() if size > 1)

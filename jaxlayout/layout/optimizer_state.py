@@ -10,10 +10,10 @@ from jaxlayout.layout.paths import flatten
 from jaxlayout.layout.record import Leaf
 
 
-def optimizer_leaves(init: Callable[[Any], Any], params: Any) -> list[Leaf]:
-    """The leaves of `init(params)`, for abstract parameters."""
+def optimizer_leaves(init: Callable[[Any], Any], params: Any, initial: Any) -> list[Leaf]:
+    """The leaves of `initial`, which is `init(params)`. All are abstract."""
     shapes = {path: array.shape for path, array in flatten(params).items()}
-    state = flatten(jax.eval_shape(init, params))
+    state = flatten(initial)
     parents = {path: _parent(path, shapes) for path in state}
     reshaped = [path for path, parent in parents.items() if parent and state[path].shape != shapes[parent]]
     traced = _traced_dims(init, params) if reshaped else {}

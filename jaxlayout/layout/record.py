@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -131,6 +131,14 @@ def place(leaf: Leaf, spec: Spec, mesh: Mapping[str, int], **details: Any) -> Pl
     return Placement(**fields, spec=spec, shard_shape=shard_shape, **details)
 
 
+def as_spec(entries: Iterable[Any], rank: int | None = None) -> Spec:
+    """From JAX's form: a name, several or none for each dimension, and none for the rest up to `rank`."""
+    spec = tuple(
+        (e,) if isinstance(e, str) else tuple(e) if isinstance(e, list | tuple) else () for e in entries
+    )
+    return spec if rank is None else (spec + ((),) * rank)[:rank]
+
+
 def ways(axes: tuple[str, ...], mesh: Mapping[str, int]) -> int:
     """Into how many parts these axes split a dimension."""
     return math.prod(mesh[axis] for axis in axes)
@@ -140,14 +148,6 @@ def format_spec(spec: Any) -> str:
     """A spec as a recipe would write it."""
     entries = (e if isinstance(e, str) else plain_axes(e) or "null" for e in spec)
     return "[" + ", ".join(f"[{', '.join(e)}]" if isinstance(e, list) else e for e in entries) + "]"
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
 
 
 def _frozen(value: Any) -> Any:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from jaxlayout.config.schema import LayoutConfig
 from jaxlayout.errors import log, suggestion
 from jaxlayout.layout.mistakes import Mistakes
-from jaxlayout.layout.record import Layout, Leaf, format_bytes, format_spec, place
+from jaxlayout.layout.record import Layout, Leaf, format_spec, place
 from jaxlayout.layout.rules import Decision, Section, check_axes
+from jaxlayout.sizes import format_bytes
 
 
 def resolve(

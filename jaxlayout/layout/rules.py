@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from jaxlayout.config.schema import Rule
 from jaxlayout.errors import suggestion
 from jaxlayout.layout.mistakes import Mistakes
-from jaxlayout.layout.paths import matches, nearest_paths
+from jaxlayout.layout.patterns import matches, nearest_paths
 from jaxlayout.layout.record import Spec, format_spec, ways
 
 

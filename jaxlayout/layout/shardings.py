@@ -8,7 +8,7 @@ import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxlayout.layout.paths import flatten, map_with_path
-from jaxlayout.layout.record import Layout, Spec
+from jaxlayout.layout.record import Layout, Spec, as_spec
 
 
 def partition_spec(spec: Spec, open_dims: Collection[int] = ()) -> PartitionSpec:
@@ -38,10 +38,9 @@ def as_placed(layout: Layout, tree: Mapping[str, Any]) -> Layout:
     """The layout with each spec, shard and memory kind taken from the arrays themselves."""
     arrays = {}
     for path, array in flatten(tree).items():
-        entries = [*array.sharding.spec, *[None] * array.ndim][: array.ndim]
         arrays[path] = replace(
             layout.arrays[path],
-            spec=tuple((e,) if isinstance(e, str) else tuple(e or ()) for e in entries),
+            spec=as_spec(array.sharding.spec, array.ndim),
             shard_shape=array.sharding.shard_shape(array.shape),
             memory="pinned_host" if array.sharding.memory_kind == "pinned_host" else "device",
         )

@@ -68,6 +68,7 @@ class GPT(LanguageModel):
         width: int,
         layers: int,
         heads: int,
+        *,
         dropout: float = 0.0,
         bias: bool = True,
         tie: bool = True,
@@ -75,7 +76,6 @@ class GPT(LanguageModel):
         norm_eps: float = 1e-5,
         attention: str = "auto",
         init_std: float = INIT_STD,
-        *,
         rngs: nnx.Rngs,
     ) -> None:
         sizes = {

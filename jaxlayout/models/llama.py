@@ -74,6 +74,7 @@ class Llama(LanguageModel):
         heads: int,
         kv_heads: int,
         mlp_width: int,
+        *,
         scan: bool = False,
         experts: int = 0,
         top_k: int = 2,
@@ -84,7 +85,6 @@ class Llama(LanguageModel):
         rope_scaling: Mapping[str, float] | None = None,
         norm_eps: float = 1e-5,
         attention: str = "auto",
-        *,
         rngs: nnx.Rngs,
     ) -> None:
         shape: dict[str, Any] = {"vocab_size": vocab_size, "width": width, "layers": layers, "heads": heads}

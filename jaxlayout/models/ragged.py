@@ -22,19 +22,16 @@ def _mappable(product: Product) -> Product:
     @wrapped.def_vmap
     def _(size: int, mapped: list[bool], *operands: jax.Array) -> tuple[jax.Array, bool]:
         pairs = zip(operands, mapped, strict=True)
-        return wrapped(
-            *(x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)) for x, is_mapped in pairs)
-        ), True
+        stacks = (x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)) for x, is_mapped in pairs)
+        return wrapped(*stacks), True
 
     return wrapped
 
 
 def _by_group(x: jax.Array, sizes: jax.Array) -> jax.Array:
     """(..., tokens, n) as (..., tokens, groups, n), with zeros outside each token's group."""
-    ends, token = (
-        sizes.cumsum(axis=-1)[..., None, :],
-        jax.lax.broadcasted_iota(sizes.dtype, (*x.shape[:-1], 1), x.ndim - 2),
-    )
+    ends = sizes.cumsum(axis=-1)[..., None, :]
+    token = jax.lax.broadcasted_iota(sizes.dtype, (*x.shape[:-1], 1), x.ndim - 2)
     return jnp.where(((ends - sizes[..., None, :] <= token) & (token < ends))[..., None], x[..., None, :], 0)
 
 

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxlayout.config.schema import MeshConfig
 from jaxlayout.errors import UserError, log
-from jaxlayout.layout.mesh import build_mesh
+from jaxlayout.layout.mesh import build_mesh, fewest_devices
 from jaxlayout.plan.hardware import Hardware
 
 MAX_VIRTUAL_DEVICES = 1024
@@ -39,7 +39,7 @@ def reserve_devices(config: MeshConfig, hardware: Hardware | None, compiling: bo
         if hardware and (hardware.tpu or not compiling) or not hardware and config.simulate:
             jax.config.update("jax_platforms", "cpu")
         chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.getenv("XLA_FLAGS", "")
-        count = count or math.prod(config.dcn.get(a, 1) if n == -1 else n for a, n in config.axes.items())
+        count = count or fewest_devices(config)
         if compiling and not _has_tpu_compiler(hardware) and not (flexible and chosen):
             jax.config.update("jax_num_cpu_devices", min(count, MAX_VIRTUAL_DEVICES))
 

@@ -18,8 +18,7 @@ def block_patterns(blueprint: Blueprint) -> list[str]:
 
     def held(path: str) -> tuple[int, int]:
         # Of a scan and its body, which hold the same arrays, the body is the block.
-        return sum(leaf.bytes for leaf in blueprint.leaves if leaf.path.startswith(f"params/{path}/")), len(
-            path
-        )
+        inside = (leaf for leaf in blueprint.leaves if leaf.path.startswith(f"params/{path}/"))
+        return sum(leaf.bytes for leaf in inside), len(path)
 
     return [max(parents, key=held)] if parents else []

@@ -11,12 +11,13 @@ from typing import Any
 
 import jax
 
-from jaxlayout.layout.record import format_bytes, ways
+from jaxlayout.layout.record import ways
 from jaxlayout.plan.backend import Backend
 from jaxlayout.plan.blocks import block_patterns
 from jaxlayout.plan.hardware import Hardware
 from jaxlayout.plan.hlo import Collective, collectives
 from jaxlayout.plan.step import outline
+from jaxlayout.sizes import format_bytes
 from jaxlayout.training.arrangement import Arrangement
 from jaxlayout.training.program import Program
 

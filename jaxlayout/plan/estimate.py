@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from jaxlayout.layout.paths import fold
+from jaxlayout.layout.folding import fold
 from jaxlayout.plan.dimensions import REDUCTIONS
 from jaxlayout.plan.flops import is_recomputed
 from jaxlayout.plan.hardware import Hardware
@@ -93,11 +93,8 @@ class Estimate:
 
 
 def estimate(arrangement: Arrangement, hardware: Hardware, step: TracedStep | None = None) -> Estimate:
-    step, config, mesh = (
-        step or TracedStep(arrangement, hardware),
-        arrangement.blueprint.config,
-        arrangement.layout.mesh,
-    )
+    step = step or TracedStep(arrangement, hardware)
+    config, mesh = arrangement.blueprint.config, arrangement.layout.mesh
     share = partition(step.specs, mesh)
     # Traced without a GPU, the built-in models take plain attention; on one, cuDNN's, which has no scores.
     fused = hardware.cudnn_attention and _takes_cudnn(arrangement) and step.scores

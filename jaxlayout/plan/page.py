@@ -7,12 +7,13 @@ from importlib import resources
 from typing import Any
 
 from jaxlayout.errors import printable
-from jaxlayout.layout.record import Layout, format_bytes, format_spec
+from jaxlayout.layout.record import Layout, format_spec
 from jaxlayout.plan import wording
 from jaxlayout.plan.estimate import Estimate
 from jaxlayout.plan.report import Report
 from jaxlayout.plan.search import Search
 from jaxlayout.plan.table import decided_by, folded_arrays
+from jaxlayout.sizes import format_bytes
 
 
 def render_page(report: Report, overrides: Sequence[str]) -> str:

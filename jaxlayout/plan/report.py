@@ -94,10 +94,8 @@ def _sizes(config: Config, hardware: Hardware | None) -> dict[str, int]:
 
 def _compile(report: Report, hardware: Hardware | None) -> None:
     """A candidate that the compiler refuses gives way to the next."""
-    config, candidates = (
-        report.arrangement.blueprint.config,
-        report.search.candidates if report.search else [],
-    )
+    config = report.arrangement.blueprint.config
+    candidates = report.search.candidates if report.search else []
     backend = find_backend(config.mesh, hardware, report.arrangement.layout.mesh)
     while True:
         log.info(f"Compiling with {backend.description}." + " This can take minutes." * backend.is_target)

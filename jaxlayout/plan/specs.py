@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jax.sharding import PartitionSpec
 
+from jaxlayout.layout.record import as_spec
 from jaxlayout.plan.dimensions import Labels, labels
 from jaxlayout.plan.graph import Graph, Op, Value
 
@@ -43,8 +44,7 @@ def factors_of(axis: str, size: int) -> tuple[Factor, ...]:
 
 def split_of(spec: Any, rank: int, mesh: Mapping[str, int]) -> Split:
     """From one of JAX's partition specs."""
-    entries = [*spec, *[None] * rank][:rank]
-    named = ((e,) if isinstance(e, str) else e if isinstance(e, tuple) else () for e in entries)
+    named = as_spec(spec, rank)
     return tuple(tuple(f for axis in axes for f in factors_of(axis, mesh[axis])) for axes in named)
 
 

@@ -9,9 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from jaxlayout.errors import printable
+from jaxlayout.layout.folding import fold
 from jaxlayout.layout.mistakes import Mistakes
-from jaxlayout.layout.paths import fold
-from jaxlayout.layout.record import Layout, Placement, format_bytes, format_spec
+from jaxlayout.layout.record import Layout, Placement, format_spec
+from jaxlayout.sizes import format_bytes
 from jaxlayout.training.arrangement import Arrangement
 
 

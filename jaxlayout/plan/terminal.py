@@ -3,13 +3,13 @@
 import shlex
 
 from jaxlayout.errors import printable
-from jaxlayout.layout.record import format_bytes
 from jaxlayout.plan import wording
 from jaxlayout.plan.compiled import Compiled
 from jaxlayout.plan.estimate import Estimate
 from jaxlayout.plan.report import Report
 from jaxlayout.plan.search import Search
 from jaxlayout.plan.table import print_layout, print_table
+from jaxlayout.sizes import format_bytes
 
 
 def print_report(report: Report) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jaxlayout.config.compose import load_config
+from jaxlayout.config.compose import key_of, load_config
 from jaxlayout.config.schema import Config, LayoutConfig
 from jaxlayout.plan.blocks import block_patterns
 from jaxlayout.plan.estimate import Estimate, estimate
@@ -85,10 +85,10 @@ class Trials:
 
     def command(self, choice: Choice) -> list[str]:
         """All of `train`'s arguments: the user's own, less those that are replaced, then the changes."""
-        changes = {_key(line): line for line in self.changes(choice)}
+        changes = {key_of(line): line for line in self.changes(choice)}
         lines = []
         for line in self.overrides:
-            key = _key(line)
+            key = key_of(line)
             if key in changes and line.startswith("+"):
                 changes[key] = "++" + changes[key].lstrip("+")
             preset_replaces = (
@@ -110,7 +110,3 @@ class Trials:
             train = replace(self.config.train, **{name: value for name, value in changed.items() if value})
             self._blueprints[key] = Blueprint(replace(self.config, train=train))
         return self._blueprints.get(key, self.blueprint)
-
-
-def _key(line: str) -> str:
-    return line.partition("=")[0].lstrip("+~")

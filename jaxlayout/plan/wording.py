@@ -2,11 +2,11 @@
 
 import shlex
 
-from jaxlayout.layout.record import format_bytes
 from jaxlayout.plan.advice import Remedy
 from jaxlayout.plan.compiled import Compiled
 from jaxlayout.plan.estimate import Estimate
 from jaxlayout.plan.search import Candidate, Search
+from jaxlayout.sizes import format_bytes
 
 KINDS = {
     "params": "parameters",

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,23 +16,24 @@ from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays, without_mesh
 from jaxlayout.adapters.model import Model
 from jaxlayout.config import targets
-from jaxlayout.config.recipes import options
+from jaxlayout.config.recipes import TARGET_NODES, options
 from jaxlayout.config.schema import Config
 from jaxlayout.data.batches import Batches
 from jaxlayout.errors import UserError, suggestion
 from jaxlayout.layout.mesh import abstract_mesh
 from jaxlayout.layout.optimizer_state import optimizer_leaves
-from jaxlayout.layout.paths import flatten, map_with_path, matches, nest
+from jaxlayout.layout.paths import flatten, map_with_path, nest
+from jaxlayout.layout.patterns import check_patterns, matches
 from jaxlayout.layout.record import Leaf
 from jaxlayout.layout.step import Modules
 from jaxlayout.training.hooks import Survey
-from jaxlayout.training.optimizer import build_optimizer, check_patterns
+from jaxlayout.training.optimizer import build_optimizer
 
 _PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
 
 
 def require_nodes(config: Config) -> None:
-    for name in ("model", "loss", "data", "optimizer"):
+    for name in TARGET_NODES:
         if getattr(config, name) is None:
             raise UserError(
                 f"The config has no {name}. Give a recipe, such as +recipe=quickstart, a {name} node with a "
@@ -62,7 +64,10 @@ class Blueprint:
             self.trained = self._trained_paths()
             params = self.optimizer_view(arrays)
             self._optimizer_state = jax.eval_shape(self._init_optimizer, params)
-            leaves = [*self.model.adapter.leaves, *optimizer_leaves(self._init_optimizer, params)]
+            leaves = [
+                *self.model.adapter.leaves,
+                *optimizer_leaves(self._init_optimizer, params, self._optimizer_state),
+            ]
         self._model_arrays = arrays
         leaves += [Leaf.of(f"prng/{name}", key) for name, key in self._keys.items()]
         self.members = (config.train.ensemble.size,) if config.train.ensemble.size else ()
@@ -103,27 +108,24 @@ class Blueprint:
     @functools.cached_property
     def modules(self) -> Modules:
         """The modules that the loss calls, in order. Asking traces the loss, so its mistakes show too."""
-
-        def surveyed(survey: Survey) -> Modules:
-            def forward(arrays: Arrays, batch: Arrays, keys: Arrays) -> Any:
-                return self.model.loss(self.cast(arrays), self.cast(batch, inputs=True), keys, True, survey)
-
-            jax.eval_shape(forward, *shapes)
-            return survey.modules
-
-        arguments = (self._model_arrays, self._abstract_batch(), self._keys)
-        shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), arguments)
         rules = [*self.config.layout.activations.values(), *self.config.layout.remat.values()]
         # A model that stacks its layers as it runs cannot have them told apart, so those are left alone.
         choices = (["**"], [pattern for rule in rules for pattern in rule.match])
         with self.settings():
             # Tables that a model caches as it is traced, as Equinox's rotary ones, must suit every mesh.
-            for patterns in choices:
-                with contextlib.suppress(Exception), without_mesh():
-                    return surveyed(Survey(patterns))
-            with contextlib.suppress(Exception):
-                return surveyed(Survey(choices[0]))
-            return surveyed(Survey(choices[1]))  # The model's own errors show here.
+            for meshless, patterns in itertools.product((True, False), choices):
+                try:
+                    with without_mesh() if meshless else contextlib.nullcontext():
+                        return self._survey(patterns)
+                except Exception as error:
+                    cause = error
+            self._survey([])  # The model's own errors show here.
+        raise UserError(
+            f"The model runs, but not with a rule on the modules {', '.join(choices[1])}: "
+            f"{cause!r:.200}\n"
+            "Layers that a model stacks into one tree as it runs cannot be told apart. In layout.activations "
+            "and layout.remat, match the module around them instead."
+        )
 
     def initial_state(self, seeds: Arrays, member: Any, batch: Arrays, given: Arrays) -> Arrays:
         """`given` replaces some of the model's arrays, before the optimizer sees them."""
@@ -165,6 +167,16 @@ class Blueprint:
             return (inputs or path.startswith("params/")) and jnp.issubdtype(array.dtype, jnp.floating)
 
         return {path: a.astype(dtype) if dtype and wanted(path, a) else a for path, a in arrays.items()}
+
+    def _survey(self, patterns: list[str]) -> Modules:
+        survey = Survey(patterns)
+
+        def forward(arrays: Arrays, batch: Arrays, keys: Arrays) -> Any:
+            return self.model.loss(self.cast(arrays), self.cast(batch, inputs=True), keys, True, survey)
+
+        arguments = (self._model_arrays, self._abstract_batch(), self._keys)
+        jax.eval_shape(forward, *jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), arguments))
+        return survey.modules
 
     def _source(self, split: str) -> Any:
         assert self.config.data

@@ -11,7 +11,7 @@ import numpy as np
 from jaxlayout.config.schema import Config, LayoutConfig, MeshConfig
 from jaxlayout.errors import UserError, log
 from jaxlayout.layout.mesh import build_mesh
-from jaxlayout.layout.record import format_bytes
+from jaxlayout.sizes import format_bytes
 from jaxlayout.training.arrangement import arrange
 from jaxlayout.training.program import Program
 from jaxlayout.training.run import build_program, training_feed

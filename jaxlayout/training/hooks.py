@@ -9,7 +9,7 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxlayout.layout.mistakes import Mistakes
-from jaxlayout.layout.paths import matches
+from jaxlayout.layout.patterns import matches
 from jaxlayout.layout.record import Leaf
 from jaxlayout.layout.shardings import partition_spec
 from jaxlayout.layout.step import StepLayout

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxlayout import prng
 from jaxlayout.config.parse import plain
+from jaxlayout.config.recipes import TARGET_NODES
 from jaxlayout.training.blueprint import Blueprint
 
 _AFFECT_RESULTS = ("accumulate", "clip_norm", "freeze", "compute_dtype", "matmul_precision", "per_example")
@@ -20,7 +21,7 @@ def describe(blueprint: Blueprint) -> dict[str, Any]:
         "ensemble": plain(config.train.ensemble) if config.train.ensemble.size else None,
         "architecture": blueprint.model.architecture,
         "train": {name: plain(getattr(config.train, name)) for name in _AFFECT_RESULTS},
-    } | {name: plain(getattr(config, name)) for name in ("model", "loss", "data", "optimizer")}
+    } | {name: plain(getattr(config, name)) for name in TARGET_NODES}
 
 
 def another_run(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -48,7 +49,7 @@ def other_changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str
 
     def settings(run: Mapping[str, Any]) -> dict[str, Any]:
         members = {"ensemble": {"optimizer": (run["ensemble"] or {}).get("optimizer", {})}}
-        nodes = {name: run[name] for name in ("model", "loss", "data", "optimizer")}
+        nodes = {name: run[name] for name in TARGET_NODES}
         return nodes | {"train": run["train"] | members, "prng": {"streams": sorted(run["streams"])}}
 
     return _differences(settings(stored), settings(now))

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,42 +13,8 @@ import optax
 from jaxlayout.config import targets
 from jaxlayout.config.schema import EnsembleConfig
 from jaxlayout.errors import UserError, suggestion
-from jaxlayout.layout.paths import flatten, map_with_path, matches, nearest_paths
 
 _LIBRARIES = {"jaxlayout", "optax", "jax", "jaxlib", "numpy", "chex", *sys.stdlib_module_names}
-
-
-def mask(
-    match: str | Sequence[str] = "**", exclude: str | Sequence[str] = (), min_rank: int = 0
-) -> Callable[[Any], Any]:
-    """An Optax mask: true for parameters of `min_rank` or more that fit `match` and not `exclude`."""
-    wanted, unwanted = (
-        [patterns] if isinstance(patterns, str) else patterns for patterns in (match, exclude)
-    )
-    checked = False
-
-    def select(params: Any) -> Any:
-        nonlocal checked
-        if not checked:
-            check_patterns([*wanted, *unwanted], list(flatten(params)), "The optimizer's mask")
-            checked = True
-        return map_with_path(
-            lambda path, array: (
-                matches(wanted, path) and not matches(unwanted, path) and array.ndim >= min_rank
-            ),
-            params,
-        )
-
-    return select
-
-
-def check_patterns(patterns: Sequence[str], paths: Sequence[str], owner: str) -> None:
-    for pattern in patterns:
-        if not any(matches([pattern], path) for path in paths):
-            raise UserError(
-                f"{owner} has the pattern '{pattern}', which matches no parameter. "
-                + nearest_paths([pattern], paths)
-            )
 
 
 @contextlib.contextmanager

@@ -11,10 +11,11 @@ from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.writer import check_tree
 from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError, printable
-from jaxlayout.layout.mesh import build_mesh
-from jaxlayout.layout.record import format_bytes
+from jaxlayout.layout.mesh import build_mesh, format_mesh
 from jaxlayout.layout.shardings import as_placed
+from jaxlayout.sizes import format_bytes
 from jaxlayout.training import cpu, processes
+from jaxlayout.training.agreement import on_first, require_same, require_same_config
 from jaxlayout.training.arrangement import Arrangement, arrange
 from jaxlayout.training.blueprint import Blueprint, require_nodes
 from jaxlayout.training.checkpoints import Checkpoints
@@ -22,7 +23,6 @@ from jaxlayout.training.claim import Claim
 from jaxlayout.training.evaluation import Evaluation
 from jaxlayout.training.feed import Feed
 from jaxlayout.training.loop import Loop, due
-from jaxlayout.training.processes import on_first
 from jaxlayout.training.profiling import Profile
 from jaxlayout.training.program import Program
 from jaxlayout.training.run_folder import RunFolder, default_run_dir
@@ -52,7 +52,7 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
     require_nodes(config)
     cpu.run_steps_inline()
     processes.join(config)
-    processes.require_same_config(config)
+    require_same_config(config)
     run, stop = RunFolder(on_first(lambda: config.run_dir or default_run_dir())), stop or Stop()
     check_watch(config.watch, run.path)
     claim = Claim(run.path)
@@ -73,7 +73,7 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
 def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seconds: PeakSeconds) -> int:
     config, first = program.blueprint.config, jax.process_index() == 0
     steps, feed, evaluation = config.train.steps, training_feed(program), Evaluation(program, stop.reached)
-    processes.require_same(
+    require_same(
         {
             "the number of training examples": program.blueprint.batches.examples,
             "the number of evaluation examples": evaluation.examples,
@@ -174,7 +174,7 @@ def _say(text: str) -> None:
 def _summary(arrangement: Arrangement) -> str:
     layout, source = arrangement.layout, arrangement.blueprint.source
     count = sum(math.prod(array.shape) for array in layout.arrays.values() if array.group == "params")
-    axes = " x ".join(f"{axis}={size}" for axis, size in layout.mesh.items() if size > 1) or "one device"
+    axes = format_mesh(layout.mesh) or "one device"
     held = format_bytes(sum(layout.bytes_per_device().values()))
     lines = [f"{count:,} parameters on {axes}, with {held} of state a device."]
     if type(source).__module__.startswith("jaxlayout.") and getattr(source, "summary", None):

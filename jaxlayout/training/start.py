@@ -16,8 +16,8 @@ from jaxlayout.checkpoint.stored import Stored, open_checkpoint
 from jaxlayout.errors import UserError, listed, log
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.training import identity
+from jaxlayout.training.agreement import on_first
 from jaxlayout.training.feed import Feed
-from jaxlayout.training.processes import on_first
 from jaxlayout.training.program import Program
 
 
@@ -83,10 +83,8 @@ def _given_weights(program: Program) -> Arrays:
 
 def _opened(path: Any) -> Stored:
     """The same checkpoint on every process, or the same error, even while another run adds to `path`."""
-    chosen, opened = (
-        on_first(lambda: str(open_checkpoint(path).path)) if jax.process_count() > 1 else path,
-        [],
-    )
+    chosen = on_first(lambda: str(open_checkpoint(path).path)) if jax.process_count() > 1 else path
+    opened: list[Stored] = []
     Peers().together(lambda: opened.append(open_checkpoint(chosen)))
     return opened[0]
 

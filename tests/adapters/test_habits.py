@@ -97,6 +97,12 @@ def test_equinox_may_cache_tables_and_stack_layers_as_it_runs():
         assert "UNCONSTRAINED" in str(built.trace_step().jaxpr)
 
 
+def test_a_rule_on_layers_that_are_stacked_as_the_model_runs_is_explained():
+    pytest.importorskip("equinox")
+    with pytest.raises(UserError, match=r"(?s)modules layers/\*.*match the module around them"):
+        habit("tests.samples.with_equinox.Restacking", "+layout.remat.each={match:layers/*}")
+
+
 @pytest.mark.parametrize("clip", ["null", 1.0])
 def test_per_example_keeps_a_counter_and_refuses_a_statistic(clip):
     mapped = [*SPLIT, f"train.per_example={{enabled:true,clip_norm:{clip}}}"]

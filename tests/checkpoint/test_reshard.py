@@ -12,14 +12,15 @@ from hypothesis import strategies as st
 from orbax.checkpoint import v1
 
 from jaxlayout.checkpoint import boxes
-from jaxlayout.checkpoint.blocks import output_chunk, parse_bytes, plan_blocks
-from jaxlayout.checkpoint.matching import plan_weights
+from jaxlayout.checkpoint.blocks import output_chunk, plan_blocks
 from jaxlayout.checkpoint.reshard import reshard
 from jaxlayout.checkpoint.restore import restore
 from jaxlayout.checkpoint.stored import open_checkpoint
+from jaxlayout.checkpoint.warm_start import plan_weights
 from jaxlayout.checkpoint.writer import Writer
-from jaxlayout.cli.reshard import main
+from jaxlayout.cli.main import main
 from jaxlayout.errors import UserError
+from jaxlayout.sizes import parse_bytes
 from tests.checkpoint.states import RUN, abstract, bits, placed, random, save, snapshot, state, targets
 
 ONE = ["mesh.axes.data=1"]
@@ -30,7 +31,10 @@ TWO_BY_FOUR = [*ONE, "mesh.axes.fsdp=2", "mesh.axes.tensor=4", KERNELS]
 @pytest.mark.core
 def test_the_whole_state_moves_to_the_new_layout(saved, tmp_path, capsys):
     before = snapshot(saved)
-    assert main([str(saved.parent.parent), str(tmp_path / "new"), "--memory", "1MiB", *TWO_BY_FOUR]) == 0
+    assert (
+        main(["reshard", str(saved.parent.parent), str(tmp_path / "new"), "--memory", "1MiB", *TWO_BY_FOUR])
+        == 0
+    )
     assert "Resharding: 4.4 KiB of 4.4 KiB" in capsys.readouterr().err
     assert snapshot(saved) == before
     stored = open_checkpoint(tmp_path / "new")

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from jaxlayout.config.parse import parse
 from jaxlayout.config.schema import LayoutConfig, MeshConfig
 from jaxlayout.errors import UserError
+from jaxlayout.layout.folding import fold
 from jaxlayout.layout.mesh import abstract_mesh, axis_sizes, planned_sizes
 from jaxlayout.layout.optimizer_state import optimizer_leaves
-from jaxlayout.layout.paths import fold, matches
+from jaxlayout.layout.patterns import matches
 from jaxlayout.layout.record import Layout, Leaf, format_spec
 from jaxlayout.layout.resolver import resolve, warn_if_replicated
 from jaxlayout.layout.shardings import sharding
@@ -134,7 +135,7 @@ SQUARE = {
 def optimizer_specs(optimizer, /, **sections):
     leaves = [Leaf.of(f"params/layer/{name}", array) for name, array in SQUARE["layer"].items()]
     layout = resolve(
-        leaves + optimizer_leaves(optimizer.init, SQUARE),
+        leaves + optimizer_leaves(optimizer.init, SQUARE, jax.eval_shape(optimizer.init, SQUARE)),
         rules({"match": "**/w", "spec": ["fsdp", "tensor"]}, **sections),
         MESH,
     )

@@ -1,0 +1,70 @@
+"""The patterns that match paths."""
+
+import functools
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from jaxlayout.errors import UserError, nearest
+
+
+def matches(patterns: Iterable[str], path: str) -> bool:
+    """`*` stands for text within one segment, and `**` for any number of segments."""
+    segments = path.split("/") if path else []
+    return any(_match(pattern, segments) for pattern in patterns)
+
+
+def _match(pattern: str, segments: list[str]) -> bool:
+    # Tracking how many segments can have been consumed keeps any pattern from backtracking.
+    reached = {0}
+    for part in _compiled(pattern):
+        if part is None:
+            reached = set(range(min(reached), len(segments) + 1))
+        else:
+            reached = {n + 1 for n in reached if n < len(segments) and part(segments[n])}
+        if not reached:
+            return False
+    return len(segments) in reached
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(pattern: str) -> list[Callable[[str], Any] | None]:
+    def segment(part: str) -> Callable[[str], Any]:
+        first, *rest = map(re.escape, part.split("*"))
+        middle = "".join(f"(?>.*?{text})" for text in rest[:-1])
+        return re.compile(first + middle + (f".*{rest[-1]}" if rest else ""), re.DOTALL).fullmatch
+
+    return [None if part == "**" else segment(part) for part in pattern.split("/")] if pattern else []
+
+
+def nearest_paths(patterns: Iterable[str], paths: Iterable[str]) -> str:
+    """A sentence that offers the paths most like patterns that matched none."""
+    wanted = " ".join(patterns).replace("**/", "").replace("*", "")
+    depth = wanted.count("/") + 1
+    by_tail: dict[str, str] = {}
+    for path in paths:
+        by_tail.setdefault("/".join(path.split("/")[-depth:]), path)
+    close = [by_tail[tail] for tail in nearest(wanted, by_tail, count=3)]
+    return f"The nearest paths are {', '.join(close)}." if close else "There are no paths to match."
+
+
+def check_patterns(patterns: Sequence[str], paths: Sequence[str], owner: str) -> None:
+    for pattern in patterns:
+        if not any(matches([pattern], path) for path in paths):
+            raise UserError(
+                f"{owner} has the pattern '{pattern}', which matches no parameter. "
+                + nearest_paths([pattern], paths)
+            )
+
+
+def selects(patterns: Iterable[str], path: str) -> bool:
+    """Whether a pattern matches the path, or a subtree that it lies in."""
+    return matches([form for p in patterns for form in (p, f"{p.rstrip('/')}/**")], path)
+
+
+def select(patterns: Sequence[str], paths: Collection[str]) -> set[str]:
+    """The paths that `--only` keeps."""
+    for pattern in patterns:
+        if not any(selects([pattern], path) for path in paths):
+            raise UserError(f"--only {pattern!r} matches nothing. {nearest_paths([pattern], paths)}")
+    return {path for path in paths if selects(patterns, path)}
