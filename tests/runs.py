@@ -10,13 +10,17 @@ from jaxlayout.config.compose import load_config
 from jaxlayout.training.run import build_program, train, training_feed
 from jaxlayout.training.start import initial_state
 
-REGRESSION = Path(__file__).parent / "samples" / "regression.yaml"
+ROOT = Path(__file__).parents[1]
+REGRESSION = ROOT / "tests" / "samples" / "regression.yaml"
 
 
 def mesh(**axes):
     """Overrides for a mesh of exactly these axes."""
     axes = {"data": 1} | axes
     return [f"mesh.simulate={np.prod(list(axes.values()))}", *(f"mesh.axes.{a}={n}" for a, n in axes.items())]
+
+
+CUBE = mesh(data=2, fsdp=2, tensor=2)
 
 
 def run(folder, *overrides, recipe=REGRESSION):

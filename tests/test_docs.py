@@ -12,9 +12,8 @@ import jaxlayout
 from jaxlayout.cli.main import COMMANDS, main
 from jaxlayout.config.compose import load_config
 from jaxlayout.config.recipes import GROUPS, options
-from tests.runs import metrics
+from tests.runs import ROOT, metrics
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

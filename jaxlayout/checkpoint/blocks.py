@@ -55,7 +55,7 @@ def plan_blocks(
         )
         return Blocks(block, chunk_bytes + max(chunk_bytes, size) if within else 2 * chunk_bytes + size)
 
-    limit = max(memory, 2 * chunk_bytes + max(_SMALL_BLOCK, chunk_bytes // 8))
+    limit = max(memory, 2 * chunk_bytes + _SMALL_BLOCK)
     aligned = blocks([math.lcm(size, *stored) // size for size, stored in zip(unit, sizes, strict=True)])
     if aligned.cost <= limit:
         return aligned

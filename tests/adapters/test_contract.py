@@ -12,7 +12,7 @@ from jaxlayout.checkpoint.stored import open_checkpoint
 from jaxlayout.errors import UserError
 from jaxlayout.training.run import training_feed
 from jaxlayout.training.start import initial_state
-from tests.runs import assert_close, first_gradient, losses, mesh, program, run
+from tests.runs import CUBE, assert_close, first_gradient, losses, mesh, program, run
 
 pytestmark = pytest.mark.core
 needs_equinox = pytest.mark.skipif(not importlib.util.find_spec("equinox"), reason="Equinox is not installed")
@@ -20,7 +20,6 @@ every_library = pytest.mark.parametrize(
     "library", ["nnx", "linen", pytest.param("equinox", marks=needs_equinox)]
 )
 
-CUBE = mesh(data=2, fsdp=2, tensor=2)
 RULES = [
     "layout.params.fsdp.min_size=0",
     "+layout.params.up={match:stack/up/*,spec:[...,fsdp,tensor]}",

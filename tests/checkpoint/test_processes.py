@@ -1,23 +1,20 @@
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from jaxlayout.checkpoint.comparison import diff
 from tests.checkpoint.states import flip, state
+from tests.cluster.launch import ROOT, free_port
 
 
 def test_two_processes_share_the_work_and_every_failure(saved, tmp_path):
     flip(shutil.copytree(saved, tmp_path / "damaged") / "params.embed.table" / "c.3.0")
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    options = {"cwd": Path(__file__).parents[2], "env": os.environ | {"JAX_PLATFORMS": "cpu"}}
+    address = f"127.0.0.1:{free_port()}"
+    options = {"cwd": ROOT, "env": os.environ | {"JAX_PLATFORMS": "cpu"}}
     command = [sys.executable, "-m", "tests.checkpoint.peer", address]
     peers = [subprocess.Popen([*command, n, tmp_path], stdout=subprocess.PIPE, **options) for n in "01"]
     try:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from orbax.checkpoint import v1
 
@@ -31,10 +31,8 @@ TWO_BY_FOUR = [*ONE, "mesh.axes.fsdp=2", "mesh.axes.tensor=4", KERNELS]
 @pytest.mark.core
 def test_the_whole_state_moves_to_the_new_layout(saved, tmp_path, capsys):
     before = snapshot(saved)
-    assert (
-        main(["reshard", str(saved.parent.parent), str(tmp_path / "new"), "--memory", "1MiB", *TWO_BY_FOUR])
-        == 0
-    )
+    command = ["reshard", str(saved.parent.parent), str(tmp_path / "new"), "--memory", "1MiB", *TWO_BY_FOUR]
+    assert main(command) == 0
     assert "Resharding: 4.4 KiB of 4.4 KiB" in capsys.readouterr().err
     assert snapshot(saved) == before
     stored = open_checkpoint(tmp_path / "new")
@@ -174,6 +172,7 @@ def test_chunks_never_straddle_shards(sizes):
 
 
 @given(dimensions, st.integers(1, 1024))
+@example([(3394, 4, 3), (3394, 5, 3)], 1)
 def test_blocks_are_whole_chunks_within_the_budget(sizes, megabytes):
     shape = tuple(n * old * new for n, old, new in sizes)
     old = boxes.chunk_shape(shape, tuple(n * new for n, _, new in sizes), 4, 8 << 20)

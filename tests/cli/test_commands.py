@@ -3,15 +3,12 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
 
 from jaxlayout.cli.main import main
-from tests.runs import REGRESSION, losses, metrics
-
-ROOT = Path(__file__).parents[2]
+from tests.runs import REGRESSION, ROOT, losses, metrics
 
 
 def command(*words, cwd):

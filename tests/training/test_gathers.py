@@ -12,7 +12,7 @@ from jaxlayout.training.program import Program
 from jaxlayout.training.rewrite import remat_mark, rewritten
 from jaxlayout.training.weights import Weight
 from tests.adapters.test_contract import needs_equinox, sample
-from tests.runs import mesh, program
+from tests.runs import assert_close, first_gradient, mesh, program
 
 WIDE = [*mesh(fsdp=8), "model.width=256", "model.dropout=0", "data.length=1", "train.batch_size=8"]
 LAYER_BYTES = 2 * 256 * 1024 * 4
@@ -93,6 +93,16 @@ def test_on_cpu_a_weight_is_gathered_once_only_where_its_activations_are_larger(
     assert gathers("data.length=52") == 4
     assert gathers("data.length=51") == 7  # The first product's input needs no gradient.
     assert gathers("data.length=52", "+layout.remat.b={match:blocks/*}") >= 7
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("model", [[], sample("nnx")], ids=["unrolled", "scanned"])
+@pytest.mark.parametrize("rules", ["{match:**/kernel,split:fsdp}", "{match:**/kernel,spec:[...,data,fsdp]}"])
+def test_weights_that_are_gathered_once_get_one_devices_gradients(model, rules):
+    long = [*model, "data.length=64"]
+    split = program(*long, *mesh(data=2, fsdp=4), f"+layout.params.all={rules}")
+    assert "remat2" not in str(split.trace_step().jaxpr)
+    assert_close(first_gradient(split)[2], first_gradient(program(*long))[2])
 
 
 def test_an_accelerator_gathers_again_whatever_the_activations():

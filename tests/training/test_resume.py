@@ -12,6 +12,7 @@ from jaxlayout.checkpoint import folder
 from jaxlayout.cli.main import main
 from jaxlayout.errors import UserError
 from jaxlayout.layout.paths import flatten
+from tests.checkpoint.states import files, flip, snapshot
 from tests.runs import losses, mesh, metrics, run
 
 COMMON = ["model.dropout=0.2", "optimizer=adamw", "checkpoint.every=2", "checkpoint.keep=null", *mesh(fsdp=2)]
@@ -33,17 +34,8 @@ def stopped(whole, tmp_path):
     return path
 
 
-def contents(path):
-    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
-
-
 def damage(checkpoint):
-    file = max(
-        (file for file in checkpoint.rglob("*") if file.is_file()), key=lambda file: file.stat().st_size
-    )
-    data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 1
-    file.write_bytes(data)
+    flip(max(files(checkpoint), key=lambda file: file.stat().st_size), at=100)
 
 
 @pytest.mark.core
@@ -84,10 +76,10 @@ def test_stock_orbax_restores_it_with_the_paths_of_layout_json(whole):
     ],
 )
 def test_a_resume_that_would_be_another_run_is_refused_and_changes_nothing(stopped, change, named):
-    before = contents(stopped)
+    before = snapshot(stopped)
     with pytest.raises(UserError, match=named):
         run(stopped, *COMMON, "train.steps=6", change)
-    assert contents(stopped) == before
+    assert snapshot(stopped) == before
 
 
 def test_a_new_learning_rate_or_stream_is_warned_of_and_recorded(whole, stopped, caplog):

@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 from jaxlayout.cli.main import main
 from jaxlayout.layout.step import StepLayout
 from jaxlayout.training import objective
-from tests.runs import REGRESSION, assert_close, first_gradient, losses, mesh, program, run
+from tests.runs import CUBE, REGRESSION, assert_close, first_gradient, losses, mesh, program, run
 
-CUBE = mesh(data=2, fsdp=2, tensor=2)
 # Left to itself, the compiler gets this case's gradients half wrong, with the right loss.
 TRAP = [
     "model._target_=tests.samples.trap.Model",
