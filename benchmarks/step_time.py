@@ -38,13 +38,13 @@ class Turns:
         self._ours, self._theirs, self._resumed = [], [], time.perf_counter()
 
     def log(self, values, step):
-        jax.block_until_ready(jax.live_arrays())  # The next step is under way.
+        jax.block_until_ready(jax.live_arrays())  # The next step may be under way.
         self._ours.append((time.perf_counter() - self._resumed) / self._steps)
         self._theirs.append(self._by_hand(self._steps))
         self._resumed = time.perf_counter()
 
     def close(self):
-        # The last turn is a step short, since none is under way at its end.
+        # The last turn can be a step short, since none is under way at its end.
         print("times:", json.dumps([side[_WARM_UP_TURNS:-1] for side in (self._ours, self._theirs)]))
 
 

@@ -51,6 +51,10 @@ class Loop:
                 evaluating = last or due(step, train.eval_every)
                 saving = last or stop.reached() or due(step, self._config.checkpoint.every)
                 if not (evaluating or saving or step == profile.last):
+                    if self.program.mesh.size == 1 and metrics["loss"].is_ready():
+                        # The step ran inline, so waiting for the next would charge its time to this one.
+                        self._report(*unread)
+                        unread = None
                     continue
                 self._report(*unread, (state, done) if evaluating else None)
                 unread = None

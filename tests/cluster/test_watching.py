@@ -2,12 +2,14 @@ import gzip
 import json
 import shutil
 
+import jax
 import pytest
 
 from jaxlayout.cli.main import main
 from jaxlayout.config.compose import load_config
 from jaxlayout.errors import UserError
 from jaxlayout.layout.record import Leaf
+from jaxlayout.training.program import Program
 from jaxlayout.training.watching import work_per_step
 from tests import runs
 from tests.cluster import probes
@@ -55,6 +57,22 @@ def test_a_tracker_utilisation_and_a_profile(tmp_path, capsys):
     events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
     runs_of_step = {e["args"]["run_id"] for e in events if e.get("args", {}).get("hlo_module") == "jit__step"}
     assert len(runs_of_step) == 3
+
+
+def test_a_step_that_runs_inline_is_reported_before_the_next_begins(tmp_path, monkeypatch):
+    def compile_inline(program, traced):
+        compiled = usual(program, traced)
+
+        def step(*arguments):
+            probes.calls.append(("step",))
+            return jax.block_until_ready(compiled(*arguments))
+
+        return step if traced.fun_name == "_step" else compiled
+
+    usual = Program.compile
+    monkeypatch.setattr(Program, "compile", compile_inline)
+    runs.run(tmp_path, "model.layers=1", TRACKED)
+    assert [call[0] for call in probes.calls] == ["made", *["step", "log"] * 4, "close"]
 
 
 def test_tokens_are_counted_where_the_inputs_are_ids():
