@@ -54,12 +54,8 @@ def measure(options):
                 "ours": lambda: tokens / _median(r"([\d,.]+) tokens/s", ours("step 9/", scratch)[1]),
                 "MaxText": lambda: _median(r"seconds: ([\d.]+)", maxtext("completed step: 9")[1]),
             }
-            yield Row(
-                "Step time, Llama, one device",
-                "MaxText",
-                *interleave(steps, options.slow_rounds).values(),
-                0.8,
-            )
+            times = interleave(steps, options.slow_rounds)
+            yield Row("Step time, Llama, one device", "MaxText", times["ours"], times["MaxText"], 0.8)
 
     for name, words in {
         "`--help`": ["--help"],

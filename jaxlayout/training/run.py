@@ -131,11 +131,14 @@ def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seco
 def _start_and_compile(
     program: Program, feed: Feed, run: RunFolder, traced: jax.stages.Traced
 ) -> tuple[Start, jax.stages.Compiled | None]:
-    """The step compiles beside a new state's initialiser on CPU alone: a GPU's compiler times kernels."""
+    """One CPU process compiles the step beside a new state's initialiser.
+
+    Not elsewhere: a GPU's compiler times kernels on the device, and peers should compile in one order.
+    """
     compiling: list[Future[jax.stages.Compiled]] = []
 
     def initialising() -> None:
-        if cpu.is_cpu(program.mesh) and program.blueprint.config.train.steps:
+        if cpu.is_cpu(program.mesh) and jax.process_count() == 1 and program.blueprint.config.train.steps:
             compiling.append(pool.submit(program.compile, traced))
 
     with ThreadPoolExecutor(1, thread_name_prefix="jaxlayout-compile") as pool:
