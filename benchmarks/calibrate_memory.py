@@ -128,8 +128,8 @@ def estimated(case):
     from jaxlayout.layout.mesh import planned_sizes
     from jaxlayout.plan.estimate import estimate
     from jaxlayout.plan.hardware import load_hardware
-    from jaxlayout.training.arrangement import arrange
-    from jaxlayout.training.blueprint import Blueprint
+    from jaxlayout.step.arrangement import arrange
+    from jaxlayout.step.blueprint import Blueprint
 
     config, hardware = load_config(overrides=overrides(case)), load_hardware(case[5])
     return estimate(arrange(Blueprint(config), planned_sizes(config.mesh, hardware.devices)), hardware)

@@ -4,9 +4,9 @@ import jax
 
 from jaxlayout.config.compose import load_config
 from jaxlayout.layout.mesh import build_mesh
-from jaxlayout.training.arrangement import arrange
-from jaxlayout.training.blueprint import Blueprint
-from jaxlayout.training.program import Program
+from jaxlayout.step.arrangement import arrange
+from jaxlayout.step.blueprint import Blueprint
+from jaxlayout.step.program import Program
 
 
 def prepare(setting, overrides=()):

@@ -12,7 +12,7 @@ from benchmarks import by_hand
 from benchmarks.cases import GPT, LLAMA, MLP
 from benchmarks.sides import Row, seconds_until
 from jaxlayout.config.compose import load_config
-from jaxlayout.training.run import train
+from jaxlayout.run.driver import train
 
 CASES = {"a small user model": (MLP, 20), "GPT": (GPT, 10), "Llama": (LLAMA, 2)}
 """Each with the steps of one turn."""

@@ -22,10 +22,10 @@ from jaxlayout.layout.record import Layout, Leaf
 from jaxlayout.layout.resolver import resolve, warn_if_replicated
 from jaxlayout.layout.shardings import sharding, tree_shardings, with_shardings
 from jaxlayout.layout.step import StepLayout
-from jaxlayout.training import processes
-from jaxlayout.training.agreement import require_same_config
-from jaxlayout.training.rewrite import rewritten
-from jaxlayout.training.weights import Weight
+from jaxlayout.run import processes
+from jaxlayout.run.agreement import require_same_config
+from jaxlayout.step.rewrite import rewritten
+from jaxlayout.step.weights import Weight
 
 
 class Setup:

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jaxlayout.config.compose import load_config
-from jaxlayout.training.run import build_program, train, training_feed
-from jaxlayout.training.start import initial_state
+from jaxlayout.run.driver import build_program, train, training_feed
+from jaxlayout.run.start import initial_state
 
 ROOT = Path(__file__).parents[1]
 REGRESSION = ROOT / "tests" / "samples" / "regression.yaml"

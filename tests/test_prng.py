@@ -11,7 +11,7 @@ import pytest
 from jaxlayout import prng
 from jaxlayout.config.compose import load_config
 from jaxlayout.errors import UserError
-from jaxlayout.training import cpu
+from jaxlayout.step import cpu
 from tests.runs import first_gradient, losses, mesh, program, run
 
 pytestmark = pytest.mark.core

@@ -12,7 +12,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("overrides", nargs="*", metavar="+recipe=NAME OVERRIDES")
     config = load_config(overrides=parser.parse_args(argv).overrides)
 
-    from jaxlayout.training.check import GRADIENT_TOLERANCE, LOSS_TOLERANCE, check
+    from jaxlayout.run.check import GRADIENT_TOLERANCE, LOSS_TOLERANCE, check
 
     found = check(config)
     axes = format_mesh(found.mesh)

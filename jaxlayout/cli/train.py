@@ -7,8 +7,8 @@ from omegaconf import OmegaConf
 
 from jaxlayout.config.compose import compose, load_config
 from jaxlayout.errors import UserError
-from jaxlayout.training.stopping import Stopped
-from jaxlayout.training.supervision import supervised
+from jaxlayout.run.stopping import Stopped
+from jaxlayout.run.supervision import supervised
 
 
 def main(argv: list[str]) -> int:
@@ -37,8 +37,8 @@ def main(argv: list[str]) -> int:
     config = load_config(overrides=options.overrides)
     try:
         with supervised(config) as stop:
-            from jaxlayout.training.compilation_cache import keep_compiled_programs
-            from jaxlayout.training.run import train
+            from jaxlayout.run.compilation_cache import keep_compiled_programs
+            from jaxlayout.run.driver import train
 
             keep_compiled_programs()
             train(config, stop, _peak_seconds)

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from jaxlayout.training.blueprint import Blueprint
+from jaxlayout.step.blueprint import Blueprint
 
 _INDEXED = re.compile(r"(.*?(?:^|[/_]))[0-9]+(?=/|$)")
 

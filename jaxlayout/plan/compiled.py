@@ -18,8 +18,8 @@ from jaxlayout.plan.hardware import Hardware
 from jaxlayout.plan.hlo import Collective, collectives
 from jaxlayout.plan.step import outline
 from jaxlayout.sizes import format_bytes
-from jaxlayout.training.arrangement import Arrangement
-from jaxlayout.training.program import Program
+from jaxlayout.step.arrangement import Arrangement
+from jaxlayout.step.program import Program
 
 LARGE_BYTES = 2**20
 _INVOLUNTARY = "Involuntary full rematerialization"

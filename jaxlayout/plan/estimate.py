@@ -14,7 +14,7 @@ from jaxlayout.plan.network import Network
 from jaxlayout.plan.partition import Shard, Share, partition
 from jaxlayout.plan.specs import parts
 from jaxlayout.plan.step import TracedStep
-from jaxlayout.training.arrangement import Arrangement
+from jaxlayout.step.arrangement import Arrangement
 
 HEADROOM = 0.85
 """The share of capacity below which an estimate that is 15% too low still fits."""

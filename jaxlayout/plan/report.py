@@ -15,8 +15,8 @@ from jaxlayout.plan.estimate import Estimate
 from jaxlayout.plan.hardware import Hardware
 from jaxlayout.plan.search import Search
 from jaxlayout.plan.trials import Trials
-from jaxlayout.training.arrangement import Arrangement, arrange
-from jaxlayout.training.blueprint import Blueprint
+from jaxlayout.step.arrangement import Arrangement, arrange
+from jaxlayout.step.blueprint import Blueprint
 
 
 @dataclass

@@ -9,8 +9,8 @@ from jaxlayout.layout.mesh import abstract_mesh
 from jaxlayout.plan.graph import Op, Value, flatten_jaxpr
 from jaxlayout.plan.hardware import Hardware
 from jaxlayout.plan.specs import Specs
-from jaxlayout.training.arrangement import Arrangement
-from jaxlayout.training.program import Program
+from jaxlayout.step.arrangement import Arrangement
+from jaxlayout.step.program import Program
 
 _SCORES = "BTNH,BSNH->BNTS"
 """The scope of the first product in `jax.nn.dot_product_attention`."""

@@ -13,7 +13,7 @@ from jaxlayout.layout.folding import fold
 from jaxlayout.layout.mistakes import Mistakes
 from jaxlayout.layout.record import Layout, Placement, format_spec
 from jaxlayout.sizes import format_bytes
-from jaxlayout.training.arrangement import Arrangement
+from jaxlayout.step.arrangement import Arrangement
 
 
 def print_layout(arrangement: Arrangement) -> None:

@@ -11,8 +11,8 @@ from jaxlayout.plan.blocks import block_patterns
 from jaxlayout.plan.estimate import Estimate, estimate
 from jaxlayout.plan.hardware import Hardware
 from jaxlayout.plan.step import TracedStep, signature
-from jaxlayout.training.arrangement import Arrangement, arrange
-from jaxlayout.training.blueprint import Blueprint
+from jaxlayout.step.arrangement import Arrangement, arrange
+from jaxlayout.step.blueprint import Blueprint
 
 FULL, DOTS, NONE = "full", "dots_with_no_batch_dims_saveable", "none"
 _TRACE_COST = 5

@@ -10,8 +10,8 @@ import pytest
 from jaxlayout.checkpoint.restore import restore
 from jaxlayout.checkpoint.stored import open_checkpoint
 from jaxlayout.errors import UserError
-from jaxlayout.training.run import training_feed
-from jaxlayout.training.start import initial_state
+from jaxlayout.run.driver import training_feed
+from jaxlayout.run.start import initial_state
 from tests.runs import CUBE, assert_close, first_gradient, losses, mesh, program, run
 
 pytestmark = pytest.mark.core

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jaxlayout.errors import UserError
-from jaxlayout.training.run import training_feed
-from jaxlayout.training.start import initial_state
+from jaxlayout.run.driver import training_feed
+from jaxlayout.run.start import initial_state
 from tests.runs import assert_close, first_gradient, mesh, program
 
 pytestmark = pytest.mark.core

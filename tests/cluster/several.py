@@ -9,7 +9,7 @@ import optax
 import jaxlayout
 from jaxlayout.cli.main import main
 from jaxlayout.config.compose import load_config
-from jaxlayout.training.run import train
+from jaxlayout.run.driver import train
 from tests.runs import REGRESSION
 
 

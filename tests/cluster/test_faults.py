@@ -9,8 +9,8 @@ from jaxlayout.checkpoint import folder, storage
 from jaxlayout.checkpoint.verification import verify
 from jaxlayout.checkpoint.writer import Writer
 from jaxlayout.errors import UserError
-from jaxlayout.training import claim, run_folder, watching
-from jaxlayout.training.program import Program
+from jaxlayout.run import claim, run_folder, watching
+from jaxlayout.step.program import Program
 from tests import runs
 from tests.cluster import probes
 from tests.cluster.conftest import RUN

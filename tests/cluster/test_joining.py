@@ -7,8 +7,8 @@ import pytest
 
 from jaxlayout.config.compose import load_config
 from jaxlayout.errors import UserError
-from jaxlayout.training import processes
-from jaxlayout.training.check import check
+from jaxlayout.run import processes
+from jaxlayout.run.check import check
 from tests import runs
 from tests.cluster.launch import free_port, keys
 

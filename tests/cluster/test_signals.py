@@ -6,8 +6,8 @@ import pytest
 from jaxlayout.checkpoint import folder
 from jaxlayout.cli.main import main
 from jaxlayout.config.compose import load_config
-from jaxlayout.training.run import train
-from jaxlayout.training.stopping import Stop, Stopped
+from jaxlayout.run.driver import train
+from jaxlayout.run.stopping import Stop, Stopped
 from tests import runs
 from tests.cluster import probes
 from tests.cluster.conftest import RUN

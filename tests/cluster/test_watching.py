@@ -9,8 +9,8 @@ from jaxlayout.cli.main import main
 from jaxlayout.config.compose import load_config
 from jaxlayout.errors import UserError
 from jaxlayout.layout.record import Leaf
-from jaxlayout.training.program import Program
-from jaxlayout.training.watching import work_per_step
+from jaxlayout.run.watching import work_per_step
+from jaxlayout.step.program import Program
 from tests import runs
 from tests.cluster import probes
 from tests.cluster.launch import RECIPE

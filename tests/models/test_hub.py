@@ -15,7 +15,7 @@ from jaxlayout.checkpoint.stored import open_checkpoint
 from jaxlayout.config.compose import load_config
 from jaxlayout.models.hub import skeleton
 from jaxlayout.models.hub.files import find_file
-from jaxlayout.training.run import build_program, train, training_feed
+from jaxlayout.run.driver import build_program, train, training_feed
 from tests import runs
 
 torch = pytest.importorskip("torch")

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from jaxlayout.config.compose import load_config
-from jaxlayout.training.arrangement import arrange
-from jaxlayout.training.blueprint import Blueprint
+from jaxlayout.step.arrangement import arrange
+from jaxlayout.step.blueprint import Blueprint
 from tests import runs
 from tests.models import tiny
 

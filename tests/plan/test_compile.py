@@ -8,7 +8,7 @@ import jax
 import pytest
 
 from jaxlayout.plan.hlo import collectives
-from jaxlayout.training.program import Program
+from jaxlayout.step.program import Program
 from tests.plan.plans import STACK, output, plan, without_network
 from tests.runs import REGRESSION, mesh, program
 

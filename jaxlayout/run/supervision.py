@@ -18,8 +18,8 @@ from typing import Any, NoReturn
 
 from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError, log, printable
-from jaxlayout.training.signals import on_signals
-from jaxlayout.training.stopping import Stop, Stopped
+from jaxlayout.run.signals import on_signals
+from jaxlayout.run.stopping import Stop, Stopped
 
 _FOREVER_MS = 10 * 365 * 86_400_000
 _numbers = itertools.count()
@@ -60,7 +60,7 @@ class _Supervisor:
         from orbax.checkpoint import multihost
 
         from jaxlayout.checkpoint.peers import Peers
-        from jaxlayout.training import claim, processes
+        from jaxlayout.run import claim, processes
 
         # Joining a live run's coordinator a second time would bring that run down.
         if self._config.run_dir:

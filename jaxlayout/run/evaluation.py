@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.errors import UserError
-from jaxlayout.training.feed import Feed, prefetched
-from jaxlayout.training.program import Program
+from jaxlayout.run.feed import Feed, prefetched
+from jaxlayout.step.program import Program
 
 
 class Evaluation:

@@ -15,9 +15,9 @@ from jaxlayout.errors import UserError
 from jaxlayout.layout.paths import flatten
 from jaxlayout.layout.record import ways
 from jaxlayout.layout.shardings import sharding
-from jaxlayout.training import cpu
-from jaxlayout.training.arrangement import Arrangement
-from jaxlayout.training.objective import Objective
+from jaxlayout.step import cpu
+from jaxlayout.step.arrangement import Arrangement
+from jaxlayout.step.objective import Objective
 
 
 class Program:

@@ -11,11 +11,11 @@ import numpy as np
 from jaxlayout.config.schema import Config, LayoutConfig, MeshConfig
 from jaxlayout.errors import UserError, log
 from jaxlayout.layout.mesh import build_mesh
+from jaxlayout.run.driver import build_program, training_feed
+from jaxlayout.run.start import initial_state
 from jaxlayout.sizes import format_bytes
-from jaxlayout.training.arrangement import arrange
-from jaxlayout.training.program import Program
-from jaxlayout.training.run import build_program, training_feed
-from jaxlayout.training.start import initial_state
+from jaxlayout.step.arrangement import arrange
+from jaxlayout.step.program import Program
 
 LOSS_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 1e-4

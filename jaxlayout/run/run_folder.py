@@ -15,7 +15,7 @@ from jaxlayout.config.compose import to_yaml
 from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError, log
 from jaxlayout.layout.record import Layout
-from jaxlayout.training.claim import writing
+from jaxlayout.run.claim import writing
 
 _FILES = ("metrics.jsonl", "changes.jsonl", "layout.json", "config.yaml")
 _SAME_RESULTS = ("mesh", "layout", "checkpoint", "watch")

@@ -15,10 +15,10 @@ from jaxlayout.checkpoint.storage import Damaged
 from jaxlayout.checkpoint.stored import Stored, open_checkpoint
 from jaxlayout.errors import UserError, listed, log
 from jaxlayout.layout.shardings import sharding
-from jaxlayout.training import identity
-from jaxlayout.training.agreement import on_first
-from jaxlayout.training.feed import Feed
-from jaxlayout.training.program import Program
+from jaxlayout.run import identity
+from jaxlayout.run.agreement import on_first
+from jaxlayout.run.feed import Feed
+from jaxlayout.step.program import Program
 
 
 @dataclass

@@ -9,14 +9,14 @@ import numpy as np
 
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.errors import UserError, log
-from jaxlayout.training.checkpoints import Checkpoints
-from jaxlayout.training.evaluation import Evaluation
-from jaxlayout.training.feed import Feed, prefetched
-from jaxlayout.training.metrics import StepClock, metrics_line
-from jaxlayout.training.profiling import Profile
-from jaxlayout.training.program import Program
-from jaxlayout.training.stopping import Stop
-from jaxlayout.training.watching import Watchers
+from jaxlayout.run.checkpoints import Checkpoints
+from jaxlayout.run.evaluation import Evaluation
+from jaxlayout.run.feed import Feed, prefetched
+from jaxlayout.run.metrics import StepClock, metrics_line
+from jaxlayout.run.profiling import Profile
+from jaxlayout.run.stopping import Stop
+from jaxlayout.run.watching import Watchers
+from jaxlayout.step.program import Program
 
 
 @dataclass

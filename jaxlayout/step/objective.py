@@ -14,10 +14,10 @@ from jaxlayout.adapters.interface import Arrays, Keys
 from jaxlayout.errors import UserError
 from jaxlayout.layout.record import ways
 from jaxlayout.layout.shardings import sharding
-from jaxlayout.training.arrangement import Arrangement
-from jaxlayout.training.hooks import Rules
-from jaxlayout.training.rewrite import rewritten
-from jaxlayout.training.weights import Weight, gather
+from jaxlayout.step.arrangement import Arrangement
+from jaxlayout.step.hooks import Rules
+from jaxlayout.step.rewrite import rewritten
+from jaxlayout.step.weights import Weight, gather
 
 
 class Outcome(NamedTuple):

@@ -8,8 +8,8 @@ from etils import epath
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.save import Saver
-from jaxlayout.training import identity
-from jaxlayout.training.arrangement import Arrangement
+from jaxlayout.run import identity
+from jaxlayout.step.arrangement import Arrangement
 
 
 class Checkpoints:

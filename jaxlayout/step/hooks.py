@@ -13,7 +13,7 @@ from jaxlayout.layout.patterns import matches
 from jaxlayout.layout.record import Leaf
 from jaxlayout.layout.shardings import partition_spec
 from jaxlayout.layout.step import StepLayout
-from jaxlayout.training.rewrite import remat_mark
+from jaxlayout.step.rewrite import remat_mark
 
 
 @dataclass

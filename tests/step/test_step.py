@@ -8,8 +8,8 @@ import pytest
 
 import jaxlayout
 from jaxlayout.errors import UserError
-from jaxlayout.training.run import training_feed
-from jaxlayout.training.start import initial_state
+from jaxlayout.run.driver import training_feed
+from jaxlayout.run.start import initial_state
 from tests.runs import assert_close, first_gradient, losses, mesh, program, run
 from tests.samples import regression
 
@@ -88,7 +88,7 @@ def test_accumulation_equals_the_whole_batch_under_unequal_weights(options):
     "options", [["train.accumulate=16"], [PER_EXAMPLE, "train.per_example.clip_norm=1e9"]]
 )
 def test_a_part_with_no_weight_counts_for_nothing(options):
-    built = program("data._target_=tests.training.test_step.partly_masked", *options)
+    built = program("data._target_=tests.step.test_step.partly_masked", *options)
     params, batch, grads, loss = first_gradient(built)
     whole = {name: field.reshape(16, 4, -1) for name, field in batch.items()}
     whole["mask"] = whole["mask"][..., 0]
@@ -203,7 +203,7 @@ def test_other_optimizers_train_alike_on_a_mesh(optimizer, tmp_path):
         (["+layout.remat.b={match:blocks/*,policy:dot_saveable}"], "Did you mean 'dots_saveable'"),
         (["+layout.activations.b={match:block/*,spec:[any]}"], "matches nothing(?s:.*)blocks/0"),
         (["+layout.activations.b={match:blocks/*,spec:[any]}"], r"wrong rank(?s:.*)\(16, 4, 32\)"),
-        (["loss._target_=tests.training.test_step.unreduced"], r"has shape \(16, 4, 32\)"),
+        (["loss._target_=tests.step.test_step.unreduced"], r"has shape \(16, 4, 32\)"),
     ],
 )
 def test_mistakes_are_named(overrides, message):

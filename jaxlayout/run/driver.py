@@ -13,22 +13,23 @@ from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError, printable
 from jaxlayout.layout.mesh import build_mesh, format_mesh
 from jaxlayout.layout.shardings import as_placed
+from jaxlayout.run import processes
+from jaxlayout.run.agreement import on_first, require_same, require_same_config
+from jaxlayout.run.checkpoints import Checkpoints
+from jaxlayout.run.claim import Claim
+from jaxlayout.run.evaluation import Evaluation
+from jaxlayout.run.feed import Feed
+from jaxlayout.run.loop import Loop, due
+from jaxlayout.run.profiling import Profile
+from jaxlayout.run.run_folder import RunFolder, default_run_dir
+from jaxlayout.run.start import Start, find_start
+from jaxlayout.run.stopping import Stop, Stopped
+from jaxlayout.run.watching import Watchers, check_watch, work_per_step
 from jaxlayout.sizes import format_bytes
-from jaxlayout.training import cpu, processes
-from jaxlayout.training.agreement import on_first, require_same, require_same_config
-from jaxlayout.training.arrangement import Arrangement, arrange
-from jaxlayout.training.blueprint import Blueprint, require_nodes
-from jaxlayout.training.checkpoints import Checkpoints
-from jaxlayout.training.claim import Claim
-from jaxlayout.training.evaluation import Evaluation
-from jaxlayout.training.feed import Feed
-from jaxlayout.training.loop import Loop, due
-from jaxlayout.training.profiling import Profile
-from jaxlayout.training.program import Program
-from jaxlayout.training.run_folder import RunFolder, default_run_dir
-from jaxlayout.training.start import Start, find_start
-from jaxlayout.training.stopping import Stop, Stopped
-from jaxlayout.training.watching import Watchers, check_watch, work_per_step
+from jaxlayout.step import cpu
+from jaxlayout.step.arrangement import Arrangement, arrange
+from jaxlayout.step.blueprint import Blueprint, require_nodes
+from jaxlayout.step.program import Program
 
 PeakSeconds = Callable[[Program, jax.stages.Traced], float | None]
 """How long a traced step would take at the devices' peak FLOP/s, where that is known."""

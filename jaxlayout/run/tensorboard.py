@@ -7,7 +7,7 @@ from typing import Any
 from etils import epath
 
 from jaxlayout.errors import UserError
-from jaxlayout.training.claim import writing
+from jaxlayout.run.claim import writing
 
 _FLUSH_SECONDS = 5
 

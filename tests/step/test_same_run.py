@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from jaxlayout.cli.main import main
 from jaxlayout.layout.step import StepLayout
-from jaxlayout.training import objective
+from jaxlayout.step import objective
 from tests.runs import CUBE, REGRESSION, assert_close, first_gradient, losses, mesh, program, run
 
 # Left to itself, the compiler gets this case's gradients half wrong, with the right loss.

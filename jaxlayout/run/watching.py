@@ -12,9 +12,9 @@ from jaxlayout.config.parse import plain
 from jaxlayout.config.schema import Config, WatchConfig
 from jaxlayout.errors import UserError
 from jaxlayout.layout.record import Leaf
-from jaxlayout.training.progress import Progress
-from jaxlayout.training.run_folder import RunFolder
-from jaxlayout.training.tensorboard import Scalars, require_tensorboard
+from jaxlayout.run.progress import Progress
+from jaxlayout.run.run_folder import RunFolder
+from jaxlayout.run.tensorboard import Scalars, require_tensorboard
 
 
 def check_watch(watch: WatchConfig, run_dir: storage.PathLike) -> None:

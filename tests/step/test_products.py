@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxlayout.training.products import plain_product
+from jaxlayout.step.products import plain_product
 
 
 @st.composite

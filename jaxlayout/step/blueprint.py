@@ -26,8 +26,8 @@ from jaxlayout.layout.paths import flatten, map_with_path, nest
 from jaxlayout.layout.patterns import check_patterns, matches
 from jaxlayout.layout.record import Leaf
 from jaxlayout.layout.step import Modules
-from jaxlayout.training.hooks import Survey
-from jaxlayout.training.optimizer import build_optimizer
+from jaxlayout.step.hooks import Survey
+from jaxlayout.step.optimizer import build_optimizer
 
 _PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
 

@@ -14,7 +14,7 @@ from jaxlayout.checkpoint import storage
 from jaxlayout.checkpoint.peers import Peers
 from jaxlayout.checkpoint.storage import PathLike
 from jaxlayout.errors import UserError, log
-from jaxlayout.training.agreement import on_first
+from jaxlayout.run.agreement import on_first
 
 _LOCK = ".jaxlayout.lock"
 

@@ -6,7 +6,7 @@ from typing import Any
 from jaxlayout import prng
 from jaxlayout.config.parse import plain
 from jaxlayout.config.recipes import TARGET_NODES
-from jaxlayout.training.blueprint import Blueprint
+from jaxlayout.step.blueprint import Blueprint
 
 _AFFECT_RESULTS = ("accumulate", "clip_norm", "freeze", "compute_dtype", "matmul_precision", "per_example")
 _ABSENT = "absent"

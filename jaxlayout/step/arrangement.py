@@ -10,8 +10,8 @@ from jaxlayout.layout.record import Layout, Placement, Spec, ways
 from jaxlayout.layout.resolver import resolve, warn_if_replicated
 from jaxlayout.layout.shardings import without
 from jaxlayout.layout.step import StepLayout
-from jaxlayout.training.blueprint import Blueprint
-from jaxlayout.training.hooks import remat_policies
+from jaxlayout.step.blueprint import Blueprint
+from jaxlayout.step.hooks import remat_policies
 
 
 @dataclass(frozen=True)

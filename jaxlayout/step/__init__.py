@@ -1,0 +1,1 @@
+"""Pure functions from a config to the jitted step."""

@@ -1,0 +1,1 @@
+"""What a traced function does. Nothing else knows the primitives of JAX."""

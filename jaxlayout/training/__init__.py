@@ -1,1 +1,0 @@
-"""From a config to a compiled step, and the loop around it."""
