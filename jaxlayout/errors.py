@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import os
 from collections.abc import Iterable, Sequence
 
 log = logging.getLogger("jaxlayout")
@@ -13,6 +14,18 @@ class UserError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))
+
+
+class Damaged(UserError):
+    """Stored bytes are wrong or missing. A checkpoint that merely cannot be read now is a plain UserError."""
+
+    def __init__(self, checkpoint: str | os.PathLike[str], *problems: str) -> None:
+        self.checkpoint, self.problems = checkpoint, problems
+        advice = "Use another checkpoint, or copy this one again from a good source."
+        super().__init__(f"The checkpoint {checkpoint} is damaged:\n{listed(problems, 20)}\n{advice}")
+
+    def __reduce__(self) -> tuple:
+        return Damaged, (self.checkpoint, *self.problems)
 
 
 def _as_text(record: logging.LogRecord) -> bool:

@@ -12,6 +12,8 @@ from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.restore import restore
 from jaxlayout.checkpoint.save import Saver
 from jaxlayout.checkpoint.stored import open_checkpoint
+from jaxlayout.cluster import joining
+from jaxlayout.cluster.agreement import require_same_config
 from jaxlayout.config.compose import load_config
 from jaxlayout.errors import UserError
 from jaxlayout.layout.mesh import build_mesh
@@ -22,8 +24,6 @@ from jaxlayout.layout.record import Layout, Leaf
 from jaxlayout.layout.resolver import resolve, warn_if_replicated
 from jaxlayout.layout.shardings import sharding, tree_shardings, with_shardings
 from jaxlayout.layout.step import StepLayout
-from jaxlayout.run import processes
-from jaxlayout.run.agreement import require_same_config
 from jaxlayout.step.rewrite import rewritten
 from jaxlayout.step.weights import Weight
 
@@ -42,7 +42,7 @@ class Setup:
                 "layout.activations, layout.remat and train.ensemble need `jaxlayout train`. "
                 "In your own loop, use jax.lax.with_sharding_constraint, jax.checkpoint or jax.vmap."
             )
-        processes.join(config)
+        joining.join(config)
         require_same_config(config)
         self.mesh = build_mesh(config.mesh)
         self._step = StepLayout(config.layout, dict(self.mesh.shape), config.train)

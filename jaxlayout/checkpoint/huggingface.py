@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxlayout.checkpoint import boxes
-from jaxlayout.checkpoint.peers import Peers
+from jaxlayout.cluster.agreement import Peers
 from jaxlayout.errors import UserError
 from jaxlayout.models.hub.config import read_architecture
 from jaxlayout.models.hub.weights import Weights

@@ -15,9 +15,8 @@ from etils import epath
 
 from jaxlayout.checkpoint import storage
 from jaxlayout.checkpoint.contents import Contents, Node, StoredArray
-from jaxlayout.checkpoint.storage import Damaged
 from jaxlayout.config.parse import plain_axes
-from jaxlayout.errors import UserError
+from jaxlayout.errors import Damaged, UserError
 from jaxlayout.layout.record import Spec, as_spec
 
 HEADER_FILE = "_CHECKPOINT_METADATA"

@@ -7,8 +7,8 @@ import tensorstore as ts
 
 from jaxlayout.checkpoint import boxes, seal, storage
 from jaxlayout.checkpoint.boxes import Box, Shape
-from jaxlayout.checkpoint.storage import Damaged
 from jaxlayout.checkpoint.stored import Stored
+from jaxlayout.errors import Damaged
 
 
 class Reader:

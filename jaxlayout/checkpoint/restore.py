@@ -11,10 +11,10 @@ from jaxlayout.checkpoint import boxes, workers
 from jaxlayout.checkpoint.boxes import Box, Shape
 from jaxlayout.checkpoint.contents import StoredArray
 from jaxlayout.checkpoint.matching import check_targets
-from jaxlayout.checkpoint.peers import Peers
 from jaxlayout.checkpoint.reader import Reader
 from jaxlayout.checkpoint.stored import Stored
 from jaxlayout.checkpoint.warm_start import plan_weights
+from jaxlayout.cluster.agreement import Peers
 
 Targets = Mapping[str, jax.ShapeDtypeStruct]
 _BATCH_BYTES = 256 << 20

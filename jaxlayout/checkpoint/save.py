@@ -16,9 +16,9 @@ from etils import epath
 from jaxlayout.checkpoint import boxes, orbax_format, storage, workers
 from jaxlayout.checkpoint.boxes import Box
 from jaxlayout.checkpoint.contents import Contents, Node, StoredArray
-from jaxlayout.checkpoint.peers import Peers
 from jaxlayout.checkpoint.storage import PathLike
 from jaxlayout.checkpoint.writer import Checksums, Writer, check_storable
+from jaxlayout.cluster.agreement import Peers
 from jaxlayout.errors import UserError
 from jaxlayout.layout.record import Layout
 

@@ -12,8 +12,7 @@ from typing import Any
 from etils import epath
 
 from jaxlayout.checkpoint import storage
-from jaxlayout.checkpoint.storage import Damaged
-from jaxlayout.errors import UserError
+from jaxlayout.errors import Damaged, UserError
 
 FORMAT_VERSION = 1
 RECORD_FILE = "_jaxlayout.json"

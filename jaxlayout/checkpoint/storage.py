@@ -10,7 +10,7 @@ from typing import Any
 import tensorstore as ts
 from etils import epath
 
-from jaxlayout.errors import UserError, listed
+from jaxlayout.errors import Damaged, UserError
 
 PathLike = str | os.PathLike[str]
 
@@ -20,18 +20,6 @@ COMMIT_FILE = "commit_success.txt"
 """Written last. On an object store, where no rename is atomic, it alone marks a checkpoint as whole."""
 _CLAIM_FILE = "_unfinished"
 _DAMAGE_CODES = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
-
-
-class Damaged(UserError):
-    """Stored bytes are wrong or missing. A checkpoint that merely cannot be read now is a plain UserError."""
-
-    def __init__(self, checkpoint: PathLike, *problems: str) -> None:
-        self.checkpoint, self.problems = checkpoint, problems
-        advice = "Use another checkpoint, or copy this one again from a good source."
-        super().__init__(f"The checkpoint {checkpoint} is damaged:\n{listed(problems, 20)}\n{advice}")
-
-    def __reduce__(self) -> tuple:
-        return Damaged, (self.checkpoint, *self.problems)
 
 
 def is_local(path: PathLike) -> bool:

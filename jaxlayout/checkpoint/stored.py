@@ -9,8 +9,8 @@ from etils import epath
 
 from jaxlayout.checkpoint import orbax_format, seal, storage
 from jaxlayout.checkpoint.contents import Contents, StoredArray
-from jaxlayout.checkpoint.storage import Damaged, PathLike
-from jaxlayout.errors import UserError
+from jaxlayout.checkpoint.storage import PathLike
+from jaxlayout.errors import Damaged, UserError
 from jaxlayout.layout.record import Layout
 
 

@@ -8,8 +8,9 @@ from jaxlayout.checkpoint.blocks import DEFAULT_MEMORY
 from jaxlayout.checkpoint.boxes import Box
 from jaxlayout.checkpoint.contents import StoredArray
 from jaxlayout.checkpoint.reader import Reader
-from jaxlayout.checkpoint.storage import Damaged, PathLike
+from jaxlayout.checkpoint.storage import PathLike
 from jaxlayout.checkpoint.stored import Stored, open_checkpoint
+from jaxlayout.errors import Damaged
 from jaxlayout.progress import progress
 
 

@@ -11,10 +11,9 @@ from itertools import takewhile
 from etils import epath
 
 from jaxlayout.checkpoint import storage
-from jaxlayout.checkpoint.peers import Peers
 from jaxlayout.checkpoint.storage import PathLike
+from jaxlayout.cluster.agreement import Peers, on_first
 from jaxlayout.errors import UserError, log
-from jaxlayout.run.agreement import on_first
 
 _LOCK = ".jaxlayout.lock"
 

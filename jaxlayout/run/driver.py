@@ -9,12 +9,12 @@ import jax
 
 from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.writer import check_tree
+from jaxlayout.cluster import joining
+from jaxlayout.cluster.agreement import on_first, require_same, require_same_config
 from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError, printable
 from jaxlayout.layout.mesh import build_mesh, format_mesh
 from jaxlayout.layout.shardings import as_placed
-from jaxlayout.run import processes
-from jaxlayout.run.agreement import on_first, require_same, require_same_config
 from jaxlayout.run.checkpoints import Checkpoints
 from jaxlayout.run.claim import Claim
 from jaxlayout.run.evaluation import Evaluation
@@ -52,7 +52,7 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
     """Train as the config says, and return the run's folder. Raises `Stopped` if `stop` ends it early."""
     require_nodes(config)
     cpu.run_steps_inline()
-    processes.join(config)
+    joining.join(config)
     require_same_config(config)
     run, stop = RunFolder(on_first(lambda: config.run_dir or default_run_dir())), stop or Stop()
     check_watch(config.watch, run.path)

@@ -9,14 +9,12 @@ import jax
 from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.checkpoint import folder
-from jaxlayout.checkpoint.peers import Peers
 from jaxlayout.checkpoint.restore import restore, restore_weights
-from jaxlayout.checkpoint.storage import Damaged
 from jaxlayout.checkpoint.stored import Stored, open_checkpoint
-from jaxlayout.errors import UserError, listed, log
+from jaxlayout.cluster.agreement import Peers, on_first
+from jaxlayout.errors import Damaged, UserError, listed, log
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.run import identity
-from jaxlayout.run.agreement import on_first
 from jaxlayout.run.feed import Feed
 from jaxlayout.step.program import Program
 

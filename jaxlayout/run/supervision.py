@@ -59,13 +59,14 @@ class _Supervisor:
         import jax
         from orbax.checkpoint import multihost
 
-        from jaxlayout.checkpoint.peers import Peers
-        from jaxlayout.run import claim, processes
+        from jaxlayout.cluster import joining
+        from jaxlayout.cluster.agreement import Peers
+        from jaxlayout.run import claim
 
         # Joining a live run's coordinator a second time would bring that run down.
         if self._config.run_dir:
             claim.refuse_if_live(self._config.run_dir)
-        processes.join(self._config)
+        joining.join(self._config)
         self._process = jax.process_index()
         if self._process:
             log.setLevel(logging.ERROR)

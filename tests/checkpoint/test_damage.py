@@ -8,11 +8,10 @@ from jaxlayout.checkpoint import storage
 from jaxlayout.checkpoint.reshard import reshard
 from jaxlayout.checkpoint.restore import restore
 from jaxlayout.checkpoint.slicing import read_slice
-from jaxlayout.checkpoint.storage import Damaged
 from jaxlayout.checkpoint.stored import open_checkpoint
 from jaxlayout.checkpoint.verification import verify
 from jaxlayout.cli.verify import main
-from jaxlayout.errors import UserError
+from jaxlayout.errors import Damaged, UserError
 from tests.checkpoint.states import abstract, files, flip, placed, random, save, state, targets
 
 TREE = {"params": {"w": random(8, 4)}}

@@ -17,10 +17,9 @@ from jaxlayout.checkpoint.comparison import diff
 from jaxlayout.checkpoint.inspection import inspect
 from jaxlayout.checkpoint.reshard import reshard
 from jaxlayout.checkpoint.slicing import read_slice
-from jaxlayout.checkpoint.storage import Damaged
 from jaxlayout.checkpoint.stored import open_checkpoint
 from jaxlayout.checkpoint.verification import verify
-from jaxlayout.errors import UserError
+from jaxlayout.errors import Damaged, UserError
 from tests.checkpoint.states import bits, files, random
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sharding info not provided")

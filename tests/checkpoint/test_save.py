@@ -13,11 +13,10 @@ from orbax.checkpoint import v1
 from jaxlayout.checkpoint import boxes, folder, seal, storage
 from jaxlayout.checkpoint.restore import restore
 from jaxlayout.checkpoint.save import Saver
-from jaxlayout.checkpoint.storage import Damaged
 from jaxlayout.checkpoint.stored import open_checkpoint
 from jaxlayout.checkpoint.writer import Writer
 from jaxlayout.config.schema import LayoutConfig, Rule
-from jaxlayout.errors import UserError
+from jaxlayout.errors import Damaged, UserError
 from tests.checkpoint.states import RUN, abstract, bits, placed, random, save, snapshot, state, targets
 
 

@@ -5,9 +5,9 @@ import socket
 import jax
 import pytest
 
+from jaxlayout.cluster import joining
 from jaxlayout.config.compose import load_config
 from jaxlayout.errors import UserError
-from jaxlayout.run import processes
 from jaxlayout.run.check import check
 from tests import runs
 from tests.cluster.launch import free_port, keys
@@ -23,7 +23,7 @@ def asked(monkeypatch):
 
 
 def join(*overrides):
-    processes.join(load_config(None, overrides))
+    joining.join(load_config(None, overrides))
 
 
 def test_no_keys_join_nothing(asked):

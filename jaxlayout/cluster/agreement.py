@@ -1,4 +1,4 @@
-"""Lets the processes of a run agree on a save or a restore, from any thread.
+"""What the processes of a run do as one, from any thread: a save, a job on process 0, comparing configs.
 
 A collective would not do: one launched in the background can deadlock with the training step's own. These
 messages go through the key-value store of `jax.distributed`.
@@ -6,13 +6,14 @@ messages go through the key-value store of `jax.distributed`.
 
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 
-from jaxlayout.checkpoint.storage import Damaged
-from jaxlayout.errors import UserError
+from jaxlayout.config.parse import plain
+from jaxlayout.config.schema import Config
+from jaxlayout.errors import Damaged, UserError, listed
 
 _PATIENCE_MS = 6 * 3600 * 1000  # For a slow peer. A dead one ends the run through JAX's heartbeat.
 _numbers = itertools.count()
@@ -66,3 +67,42 @@ def _attempt(job: Callable[[], Any]) -> dict[str, Any]:
     except Exception as error:  # Whatever it is, the others must not wait for this process.
         cause = str(error) if isinstance(error, UserError) else repr(error)
         return {"error": f"Process {jax.process_index()}: {cause}"}
+
+
+def on_first(job: Callable[[], Any]) -> Any:
+    """Run `job` on process 0 alone, and give every process its JSON result or its error."""
+    return Peers().together(lambda: None, lambda _: job())
+
+
+def require_same_config(config: Config) -> None:
+    shared = {"processes": config.distributed.processes, "timeout": config.distributed.timeout}
+    require_same(plain(config) | {"distributed": shared}, "Give every process the same recipe and overrides.")
+
+
+def require_same(node: Mapping[str, Any], fix: str) -> None:
+    """Every process raises unless all hold the same `node`."""
+
+    def compare(each: list[dict[str, str]]) -> None:
+        lines: dict[str, str] = {}
+        for number, theirs in enumerate(each):
+            for key in each[0] | theirs:
+                first, other = each[0].get(key, "absent"), theirs.get(key, "absent")
+                if first != other:
+                    lines.setdefault(key, f"{key} is {first} on process 0, and {other} on process {number}")
+        # Rules apply in order and the mesh's axes nest in order, so the same keys are not enough.
+        for number, theirs in enumerate(each if not lines else ()):
+            for ours, other in zip(each[0], theirs, strict=True):
+                if ours != other and not lines:
+                    lines[ours] = f"{ours} comes before {other} on process 0, and after it on {number}"
+        if lines:
+            raise UserError(f"The processes differ:\n{listed(list(lines.values()))}\n{fix}")
+
+    Peers().together(lambda: _by_key(node), compare)
+
+
+def _by_key(node: Any, prefix: str = "") -> dict[str, str]:
+    if not isinstance(node, Mapping):
+        return {prefix.removesuffix("."): "null" if node is None else repr(node)}
+    return {
+        key: shown for name, item in node.items() for key, shown in _by_key(item, f"{prefix}{name}.").items()
+    }

@@ -1,0 +1,1 @@
+"""The processes of a run: joining them, and what they must agree on."""
