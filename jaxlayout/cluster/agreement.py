@@ -19,6 +19,13 @@ _PATIENCE_MS = 6 * 3600 * 1000  # For a slow peer. A dead one ends the run throu
 _numbers = itertools.count()
 
 
+def key_value_store() -> Any:
+    """The client of `jax.distributed`, once the processes have joined."""
+    from jax._src.distributed import global_state  # Neither JAX nor Orbax has a public name for it.
+
+    return global_state.client
+
+
 class Peers:
     """One operation that every process takes part in. All must create theirs in the same order."""
 
@@ -33,9 +40,7 @@ class Peers:
         """
         if jax.process_count() == 1:
             return then([each()])
-        from orbax.checkpoint import multihost
-
-        client, key = multihost.get_jax_distributed_client(), f"{self._prefix}/{next(self._rounds)}"
+        client, key = key_value_store(), f"{self._prefix}/{next(self._rounds)}"
 
         def take(name: str) -> dict[str, Any]:
             message = client.blocking_key_value_get(f"{key}/{name}", _PATIENCE_MS)

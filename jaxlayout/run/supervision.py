@@ -57,10 +57,9 @@ class _Supervisor:
         if not self._config.distributed.given:
             return
         import jax
-        from orbax.checkpoint import multihost
 
         from jaxlayout.cluster import joining
-        from jaxlayout.cluster.agreement import Peers
+        from jaxlayout.cluster.agreement import Peers, key_value_store
         from jaxlayout.run import claim
 
         # Joining a live run's coordinator a second time would bring that run down.
@@ -70,7 +69,7 @@ class _Supervisor:
         self._process = jax.process_index()
         if self._process:
             log.setLevel(logging.ERROR)
-        self._client = multihost.get_jax_distributed_client()
+        self._client = key_value_store()
         self._agreement, self._closing = Peers(), Peers()
         self._listeners = [self._listen("stop", self._agree), self._listen("failure", self._follow)]
         self._connected.set()

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import jax
+import orbax.checkpoint.multihost  # noqa: F401  As a user's code may. It hides a private alias of that name.
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize(
