@@ -128,11 +128,17 @@ def estimated(case):
     from jaxlayout.layout.mesh import planned_sizes
     from jaxlayout.plan.estimate import estimate
     from jaxlayout.plan.hardware import load_hardware
-    from jaxlayout.step.arrangement import arrange
     from jaxlayout.step.blueprint import Blueprint
+    from jaxlayout.step.placement import arrange
 
     config, hardware = load_config(overrides=overrides(case)), load_hardware(case[5])
-    return estimate(arrange(Blueprint(config), planned_sizes(config.mesh, hardware.devices)), hardware)
+    return estimate(
+        arrange(
+            Blueprint.of(config), planned_sizes(config.mesh, hardware.devices), config.layout, config.train
+        ),
+        hardware,
+        config.mesh.dcn,
+    )
 
 
 def main():

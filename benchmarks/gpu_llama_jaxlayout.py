@@ -4,8 +4,8 @@ import jax
 
 from jaxlayout.config.compose import load_config
 from jaxlayout.layout.mesh import build_mesh
-from jaxlayout.step.arrangement import arrange
 from jaxlayout.step.blueprint import Blueprint
+from jaxlayout.step.placement import arrange
 from jaxlayout.step.program import Program
 
 
@@ -24,7 +24,7 @@ def prepare(setting, overrides=()):
         ]
     )
     mesh = build_mesh(config.mesh, jax.devices()[:1])
-    program = Program(arrange(Blueprint(config), dict(mesh.shape)), mesh)
+    program = Program(arrange(Blueprint.of(config), dict(mesh.shape), config.layout, config.train), mesh)
     fields = program.abstract_batch()
     shardings = {name: field.sharding for name, field in fields.items()}
     blank = {name: jax.numpy.zeros_like(field) for name, field in fields.items()}

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jaxlayout.checkpoint.slicing import read_slice
     from jaxlayout.checkpoint.verification import verify
     from jaxlayout.own_loop import Setup
-    from jaxlayout.step.masks import mask
+    from jaxlayout.step.optimizer import mask
 
 __all__ = ["Setup", "UserError", "diff", "inspect", "mask", "read_slice", "reshard", "verify"]
 
@@ -20,7 +20,7 @@ _HOMES = {
     "Setup": "own_loop",
     "diff": "checkpoint.comparison",
     "inspect": "checkpoint.inspection",
-    "mask": "step.masks",
+    "mask": "step.optimizer",
     "read_slice": "checkpoint.slicing",
     "reshard": "checkpoint.reshard",
     "verify": "checkpoint.verification",

@@ -60,6 +60,19 @@ def check_streams(streams: Mapping[str, Stream], partitionable: bool, devices: i
             log.warning("With prng.partitionable=false, every device makes each random array whole.")
 
 
+def check_mapped_streams(streams: Mapping[str, Stream], ensemble: bool, per_example: bool) -> None:
+    for name, stream in streams.items():
+        by_member = ensemble and name != "data"
+        if stream.impl in COMPILER_GENERATORS and (
+            by_member or per_example and name not in ("data", "params")
+        ):
+            raise UserError(
+                f"The stream '{name}' uses {stream.impl}, whose bits under vmap differ from a loop's, so "
+                f"train.{'ensemble' if by_member else 'per_example'} could not keep its promise. "
+                "Choose threefry2x32 or philox4x32 for it."
+            )
+
+
 def describe(streams: Mapping[str, Stream], partitionable: bool) -> dict[str, Any]:
     """What a checkpoint records, as all that the random numbers depend on."""
     described = {name: {"impl": stream.impl, "seed": stream.seed} for name, stream in streams.items()}

@@ -34,13 +34,13 @@ class Model:
 
     def __init__(self, model: Mapping[str, Any], loss: Mapping[str, Any]) -> None:
         make = targets.locate(model["_target_"], "model._target_")
-        self._node, self._eager = model, False
+        self.node, self._eager = model, False
         self._loss = targets.bind(loss, "loss")
         self.pretrained: str | None = None
         if make is getattr(sys.modules.get("jaxlayout.models"), "pretrained", None):
             # The weights go from their files straight into shards, not through the model's constructor.
             self.pretrained = targets.bind(model, "model").keywords.get("name")
-            self._node = {**model, "_target_": "jaxlayout.models.hub.skeleton"}
+            self.node = {**model, "_target_": "jaxlayout.models.hub.skeleton"}
 
     def initialise(self, keys: Keys, batch: Arrays) -> Arrays:
         if not self._eager:
@@ -54,7 +54,7 @@ class Model:
 
     def _initialise(self, keys: Keys, batch: Arrays) -> Arrays:
         with _built_in_errors():
-            module = construct(self._node, keys, self._eager)
+            module = construct(self.node, keys, self._eager)
             self.adapter, arrays = _take_apart(module, self._loss_call(batch, keys, True), keys)
         if self._loss.func is getattr(sys.modules.get("jaxlayout.losses"), "next_token", None):
             size = getattr(module, "vocab_size", None)

@@ -1,6 +1,7 @@
 """Train a recipe."""
 
 import argparse
+import functools
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -41,15 +42,15 @@ def main(argv: list[str]) -> int:
             from jaxlayout.run.driver import train
 
             keep_compiled_programs()
-            train(config, stop, _peak_seconds)
+            train(config, stop, functools.partial(_peak_seconds, config.watch.peak_flops))
     except Stopped as stopped:
         return stopped.status
     return 0
 
 
-def _peak_seconds(program: Any, traced: Any) -> float | None:
+def _peak_seconds(given: float | None, program: Any, traced: Any) -> float | None:
     from jaxlayout.plan.flops import model_flops
     from jaxlayout.plan.hardware import peak_flops
 
-    peak = program.blueprint.config.watch.peak_flops or peak_flops(program.mesh.devices.flat[0].device_kind)
+    peak = given or peak_flops(program.mesh.devices.flat[0].device_kind)
     return peak and model_flops(traced) / (peak * program.mesh.size)

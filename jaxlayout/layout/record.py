@@ -45,6 +45,11 @@ class Leaf:
         return self.path.partition("/")[0]
 
     @property
+    def names(self) -> list[str]:
+        """What patterns are matched against: each of its paths, less the group."""
+        return [path.partition("/")[2] for path in (self.path, *self.aliases)]
+
+    @property
     def element_bytes(self) -> int:
         if self.itemsize:
             return self.itemsize

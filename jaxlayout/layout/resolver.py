@@ -31,21 +31,21 @@ def resolve(
 
     decisions = {path: Decision(((),) * len(shape)) for path, shape in shapes.items()}
     model = [leaf for leaf in by_path.values() if leaf.group in ("params", "variables")]
-    names = {name: shapes[leaf.path] for leaf in model for name in _rule_paths(leaf)}
+    names = {name: shapes[leaf.path] for leaf in model for name in leaf.names}
     params.check(names)
     for leaf in model:
         start = _annotated(leaf, rules, params) if leaf.annotation else decisions[leaf.path]
-        decisions[leaf.path] = params.apply(_rule_paths(leaf)[0], _rule_paths(leaf), shapes[leaf.path], start)
+        decisions[leaf.path] = params.apply(leaf.names[0], leaf.names, shapes[leaf.path], start)
 
     for leaf in by_path.values():
         if leaf.group != "optimizer":
             continue
         if leaf.parent in by_path:
-            parent, paths = decisions[leaf.parent], _rule_paths(by_path[leaf.parent])
+            parent, paths = decisions[leaf.parent], by_path[leaf.parent].names
             spec = tuple(() if dim is None else parent.spec[dim] for dim in leaf.parent_dims)
             start = Decision(spec, parent.rule, parent.source)
         elif shapes[leaf.path]:
-            start, paths = decisions[leaf.path], _rule_paths(leaf)
+            start, paths = decisions[leaf.path], leaf.names
             names[paths[0]] = shapes[leaf.path]
         else:
             continue  # Step counts belong to no parameter.
@@ -74,13 +74,9 @@ def warn_if_replicated(layout: Layout) -> None:
         log.warning(
             f"{whole_bytes / total:.0%} of parameter bytes ({format_bytes(whole_bytes)}) stay whole, "
             f"replicated on every device, although the mesh has {' and '.join(splitting)} to split them. "
-            f"The largest: {', '.join(_rule_paths(array)[0] for array in largest)}. "
+            f"The largest: {', '.join(array.names[0] for array in largest)}. "
             "Add a rule for them under layout.params."
         )
-
-
-def _rule_paths(leaf: Leaf) -> list[str]:
-    return [path.partition("/")[2] for path in (leaf.path, *leaf.aliases)]
 
 
 def _member_axes(
@@ -107,7 +103,7 @@ def _annotated(leaf: Leaf, rules: LayoutConfig, section: Section) -> Decision:
         for name in names:
             if name not in rules.logical and name not in section.mesh:
                 section.mistakes.add_for(
-                    _rule_paths(leaf)[0],
+                    leaf.names[0],
                     f"layout.logical has no mapping for '{name}', which the model uses on",
                     "logical",
                     f"Its annotation is {format_spec(leaf.annotation)}. Add +layout.logical.{name}=AXIS, "

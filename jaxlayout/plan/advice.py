@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from jaxlayout.errors import UserError
 from jaxlayout.plan.estimate import HEADROOM, Estimate
 from jaxlayout.plan.trials import FULL, Choice, Trials
-from jaxlayout.step.arrangement import Arrangement
+from jaxlayout.step.placement import Arrangement
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from jaxlayout.config.schema import MeshConfig
 from jaxlayout.layout.record import ways
 from jaxlayout.plan.backend import Backend
 from jaxlayout.plan.blocks import block_patterns
@@ -18,7 +19,7 @@ from jaxlayout.plan.hardware import Hardware
 from jaxlayout.plan.hlo import Collective, collectives
 from jaxlayout.plan.step import outline
 from jaxlayout.sizes import format_bytes
-from jaxlayout.step.arrangement import Arrangement
+from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.program import Program
 
 LARGE_BYTES = 2**20
@@ -37,8 +38,10 @@ class Compiled:
     findings: list[str] = field(default_factory=list)
 
 
-def compile_plan(arrangement: Arrangement, backend: Backend, hardware: Hardware | None) -> Compiled:
-    program = Program(arrangement, backend.mesh(arrangement.blueprint.config.mesh, arrangement.layout.mesh))
+def compile_plan(
+    arrangement: Arrangement, mesh: MeshConfig, backend: Backend, hardware: Hardware | None
+) -> Compiled:
+    program = Program(arrangement, backend.mesh(mesh, arrangement.layout.mesh))
     traced, warnings = program.trace_step(), list[str]()
     try:
         with _compiler_warnings(warnings):
@@ -55,7 +58,7 @@ def compile_plan(arrangement: Arrangement, backend: Backend, hardware: Hardware 
         verdict = "fits" if peak <= hardware.capacity else "does not fit"
     found = collectives(compiled.as_text() or "", arrangement.layout.mesh)
     findings = [*involuntary_finding(warnings), *_activation_findings(found, arrangement)]
-    if backend.is_target and hardware and hardware.tpu and arrangement.blueprint.config.mesh.dcn:
+    if backend.is_target and hardware and hardware.tpu and mesh.dcn:
         findings.append("Transfers between slices are not among the collectives listed.")
     return Compiled(backend.description, verdict, memory.temp_size_in_bytes, peak, _totals(found), findings)
 

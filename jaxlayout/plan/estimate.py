@@ -1,7 +1,7 @@
 """What one step needs of one device: memory, traffic and time, estimated from its trace."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from jaxlayout.plan.network import Network
 from jaxlayout.plan.partition import Shard, Share, partition
 from jaxlayout.plan.specs import parts
 from jaxlayout.plan.step import TracedStep
-from jaxlayout.step.arrangement import Arrangement
+from jaxlayout.step.placement import Arrangement
 
 HEADROOM = 0.85
 """The share of capacity below which an estimate that is 15% too low still fits."""
@@ -92,9 +92,11 @@ class Estimate:
         }
 
 
-def estimate(arrangement: Arrangement, hardware: Hardware, step: TracedStep | None = None) -> Estimate:
+def estimate(
+    arrangement: Arrangement, hardware: Hardware, dcn: Mapping[str, int], step: TracedStep | None = None
+) -> Estimate:
     step = step or TracedStep(arrangement, hardware)
-    config, mesh = arrangement.blueprint.config, arrangement.layout.mesh
+    mesh = arrangement.layout.mesh
     share = partition(step.specs, mesh)
     # Traced without a GPU, the built-in models take plain attention; on one, cuDNN's, which has no scores.
     fused = hardware.cudnn_attention and _takes_cudnn(arrangement) and step.scores
@@ -103,7 +105,7 @@ def estimate(arrangement: Arrangement, hardware: Hardware, step: TracedStep | No
         return not (fused and shard.whole in step.scores)
 
     memory = _memory(arrangement, step, share, peak_buffers(share, is_stored))
-    traffic, weights, activations = _traffic(step, share, Network(hardware, mesh, config.mesh.dcn))
+    traffic, weights, activations = _traffic(step, share, Network(hardware, mesh, dcn))
     compute, repeated, moved = 0.0, 0.0, 2.0 * (memory.kinds["params"] + memory.kinds["optimizer"])
     for work in share.work:
         if work.flops:
@@ -146,11 +148,12 @@ def _caveats(arrangement: Arrangement, step: TracedStep, traffic: dict[str, dict
 
 
 def _takes_cudnn(arrangement: Arrangement) -> bool:
-    config = arrangement.blueprint.config
-    model: dict[str, Any] = config.model or {}
+    model = arrangement.blueprint.task.model.node
     built_in = str(model.get("_target_")).startswith("jaxlayout.models.")
     return (
-        built_in and model.get("attention") != "xla" and config.train.compute_dtype in ("bfloat16", "float16")
+        built_in
+        and model.get("attention") != "xla"
+        and arrangement.step.train.compute_dtype in ("bfloat16", "float16")
     )
 
 
@@ -172,7 +175,9 @@ def _memory(arrangement: Arrangement, step: TracedStep, share: Share, buffers: l
         name = "attention scores" if value in step.scores else kind.replace("_", " ")
         items[f"{name}, {value.dtype} {shape}"] += buffer.bytes
     return Memory(
-        kinds, items.most_common(5), sum(placed[path].shard_bytes for path in arrangement.blueprint.trained)
+        kinds,
+        items.most_common(5),
+        sum(placed[path].shard_bytes for path in arrangement.blueprint.state.trained),
     )
 
 

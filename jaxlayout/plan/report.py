@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxlayout.config.schema import Config
+from jaxlayout.config.schema import Config, MeshConfig
 from jaxlayout.errors import UserError, log
 from jaxlayout.layout.mesh import planned_sizes
 from jaxlayout.plan.advice import Remedy, remedies
@@ -15,8 +15,8 @@ from jaxlayout.plan.estimate import Estimate
 from jaxlayout.plan.hardware import Hardware
 from jaxlayout.plan.search import Search
 from jaxlayout.plan.trials import Trials
-from jaxlayout.step.arrangement import Arrangement, arrange
 from jaxlayout.step.blueprint import Blueprint
+from jaxlayout.step.placement import Arrangement, arrange
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Report:
     """Of the search's best candidate, where there is one."""
 
     def to_json(self) -> dict[str, Any]:
-        modules = [path for paths in self.arrangement.blueprint.modules for path in paths]
+        modules = [path for paths in self.arrangement.blueprint.task.modules for path in paths]
         form = self.arrangement.layout.to_json() | {"modules": modules}
         if self.estimate:
             form["estimate"] = self.estimate.to_json()
@@ -47,12 +47,14 @@ def make_report(
     if hardware:
         _check_hardware(config, hardware)
     reserve_devices(config.mesh, hardware, compiling)
-    blueprint = Blueprint(config)
-    blueprint.modules  # noqa: B018  (traces the loss, so that its mistakes show in every plan)
-    trials = hardware and Trials(blueprint, overrides, hardware)
+    blueprint = Blueprint.of(config)
+    blueprint.task.modules  # noqa: B018  (traces the loss, so that its mistakes show in every plan)
+    trials = hardware and Trials(config, blueprint, overrides, hardware)
     search = Search(trials).run() if trials and searching else None
     try:
-        report = Report(arrange(blueprint, _sizes(config, hardware)), search=search)
+        report = Report(
+            arrange(blueprint, _sizes(config, hardware), config.layout, config.train), search=search
+        )
     except UserError as error:
         nearest = search and (search.candidates[0] if search.candidates else search.smallest)
         if not nearest:
@@ -63,7 +65,7 @@ def make_report(
     if trials:
         report.estimate = trials.estimate(report.arrangement)
     if compiling:
-        _compile(report, hardware)
+        _compile(report, config.mesh, hardware)
     if trials and report.estimate and not search:
         refused = report.compiled and report.compiled.verdict == "does not fit"
         if refused or report.estimate.verdict != "fits":
@@ -92,15 +94,14 @@ def _sizes(config: Config, hardware: Hardware | None) -> dict[str, int]:
         ) from None
 
 
-def _compile(report: Report, hardware: Hardware | None) -> None:
+def _compile(report: Report, mesh: MeshConfig, hardware: Hardware | None) -> None:
     """A candidate that the compiler refuses gives way to the next."""
-    config = report.arrangement.blueprint.config
     candidates = report.search.candidates if report.search else []
-    backend = find_backend(config.mesh, hardware, report.arrangement.layout.mesh)
+    backend = find_backend(mesh, hardware, report.arrangement.layout.mesh)
     while True:
         log.info(f"Compiling with {backend.description}." + " This can take minutes." * backend.is_target)
         arrangement = candidates[0].arrangement if candidates else report.arrangement
-        report.compiled = compile_plan(arrangement, backend, hardware)
+        report.compiled = compile_plan(arrangement, mesh, backend, hardware)
         if report.compiled.verdict != "does not fit" or not candidates:
             return
         log.warning(f"The compiler finds no room for {' '.join(candidates.pop(0).changes)}.")

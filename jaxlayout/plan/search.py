@@ -13,7 +13,7 @@ from jaxlayout.errors import UserError
 from jaxlayout.plan.estimate import Estimate, Memory
 from jaxlayout.plan.network import Network
 from jaxlayout.plan.trials import DOTS, FULL, NONE, Choice, Trials
-from jaxlayout.step.arrangement import Arrangement
+from jaxlayout.step.placement import Arrangement
 
 SHOWN = 5
 MAX_EFFORT = 600_000

@@ -9,7 +9,7 @@ from jaxlayout.layout.mesh import abstract_mesh
 from jaxlayout.plan.graph import Op, Value, flatten_jaxpr
 from jaxlayout.plan.hardware import Hardware
 from jaxlayout.plan.specs import Specs
-from jaxlayout.step.arrangement import Arrangement
+from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.program import Program
 
 _SCORES = "BTNH,BSNH->BNTS"
@@ -40,7 +40,7 @@ class TracedStep:
             if _SCORES in op.scope and op.name == "dot_general" and not self.scores.intersection(op.inputs):
                 sizes.add(outline(op.outputs[0].shape))
             self.scores.update(v for v in op.outputs if sizes and outline(v.shape) in sizes)
-        leaves = (leaf for leaf in arrangement.blueprint.leaves if leaf.group == "params")
+        leaves = (leaf for leaf in arrangement.blueprint.state.leaves if leaf.group == "params")
         self._weights = {outline(leaf.shape[start:]) for leaf in leaves for start in (0, 1)}
 
     def is_weight(self, value: Value) -> bool:

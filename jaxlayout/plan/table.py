@@ -13,7 +13,7 @@ from jaxlayout.layout.folding import fold
 from jaxlayout.layout.mistakes import Mistakes
 from jaxlayout.layout.record import Layout, Placement, format_spec
 from jaxlayout.sizes import format_bytes
-from jaxlayout.step.arrangement import Arrangement
+from jaxlayout.step.placement import Arrangement
 
 
 def print_layout(arrangement: Arrangement) -> None:
@@ -78,7 +78,7 @@ def _array_rows(layout: Layout) -> Iterable[list[str]]:
 
 def _module_rows(arrangement: Arrangement) -> Iterable[list[str]]:
     rows: dict[str, tuple[str, ...]] = {}
-    for paths, output in arrangement.blueprint.modules.items():
+    for paths, output in arrangement.blueprint.task.modules.items():
         decision = output and arrangement.step.activation(paths, output.shape, Mistakes())
         spec = decision and ["any" if dim in decision.open_dims else e for dim, e in enumerate(decision.spec)]
         cells = (

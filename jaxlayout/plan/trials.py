@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxlayout.config.compose import key_of, load_config
-from jaxlayout.config.schema import Config, LayoutConfig
+from jaxlayout.config.schema import Config, LayoutConfig, TrainConfig
 from jaxlayout.plan.blocks import block_patterns
 from jaxlayout.plan.estimate import Estimate, estimate
 from jaxlayout.plan.hardware import Hardware
 from jaxlayout.plan.step import TracedStep, signature
-from jaxlayout.step.arrangement import Arrangement, arrange
 from jaxlayout.step.blueprint import Blueprint
+from jaxlayout.step.placement import Arrangement, arrange
 
 FULL, DOTS, NONE = "full", "dots_with_no_batch_dims_saveable", "none"
 _TRACE_COST = 5
@@ -32,6 +32,7 @@ class Choice:
 
 @dataclass
 class Trials:
+    config: Config
     blueprint: Blueprint
     overrides: Sequence[str]
     hardware: Hardware
@@ -41,14 +42,10 @@ class Trials:
     _blueprints: dict[Any, Blueprint] = field(default_factory=dict)
     _steps: dict[Any, TracedStep] = field(default_factory=dict)
 
-    @property
-    def config(self) -> Config:
-        return self.blueprint.config
-
     def arrange(self, choice: Choice) -> Arrangement:
         blueprint = self._blueprint(choice)
-        self.effort += len(blueprint.leaves) + len(blueprint.modules)
-        return arrange(blueprint, choice.mesh, self.rules(choice))
+        self.effort += len(blueprint.state.leaves) + len(blueprint.task.modules)
+        return arrange(blueprint, choice.mesh, self.rules(choice), self._train(choice))
 
     def estimate(self, arrangement: Arrangement) -> Estimate:
         key = signature(arrangement)
@@ -56,7 +53,7 @@ class Trials:
             self._steps[key] = TracedStep(arrangement, self.hardware)
             self.effort += _TRACE_COST * len(self._steps[key].graph.ops)
         self.effort += len(self._steps[key].graph.ops)
-        return estimate(arrangement, self.hardware, self._steps[key])
+        return estimate(arrangement, self.hardware, self.config.mesh.dcn, self._steps[key])
 
     def rules(self, choice: Choice) -> LayoutConfig:
         """Composed from the very overrides that are printed, so that the two cannot differ."""
@@ -103,10 +100,12 @@ class Trials:
         own = [pattern for rule in self.config.layout.remat.values() for pattern in rule.match]
         return own or block_patterns(self.blueprint)
 
+    def _train(self, choice: Choice) -> TrainConfig:
+        changed: dict[str, Any] = {"accumulate": choice.accumulate, "compute_dtype": choice.compute_dtype}
+        return replace(self.config.train, **{name: value for name, value in changed.items() if value})
+
     def _blueprint(self, choice: Choice) -> Blueprint:
         key = (choice.accumulate, choice.compute_dtype)
         if any(key) and key not in self._blueprints:
-            changed: dict[str, Any] = {"accumulate": choice.accumulate, "compute_dtype": choice.compute_dtype}
-            train = replace(self.config.train, **{name: value for name, value in changed.items() if value})
-            self._blueprints[key] = Blueprint(replace(self.config, train=train))
+            self._blueprints[key] = Blueprint.of(replace(self.config, train=self._train(choice)))
         return self._blueprints.get(key, self.blueprint)

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlayout.config.schema import Config, LayoutConfig, MeshConfig
+from jaxlayout.config.schema import Config, InitConfig, LayoutConfig, MeshConfig
 from jaxlayout.errors import UserError, log
 from jaxlayout.layout.mesh import build_mesh
 from jaxlayout.run.driver import build_program, training_feed
 from jaxlayout.run.start import initial_state
 from jaxlayout.sizes import format_bytes
-from jaxlayout.step.arrangement import arrange
+from jaxlayout.step.placement import arrange
 from jaxlayout.step.program import Program
 
 LOSS_TOLERANCE = 1e-5
@@ -53,20 +53,20 @@ def check(config: Config) -> Comparison:
         log.warning(f"Checking without {config.train.compute_dtype}, whose rounding would hide a fault.")
     config = replace(config, train=replace(config.train, matmul_precision="highest", compute_dtype=None))
     sharded = build_program(config)
-    sharded.blueprint.modules  # noqa: B018  (the first trace fills the model's caches, so it has no mesh)
+    sharded.blueprint.task.modules  # noqa: B018  (the first trace fills the model's caches, so it has no mesh)
     alone = MeshConfig(dict.fromkeys(config.mesh.axes, 1))
     # The reference has no rules, so that remat and host memory are put to the test as well.
     rules = LayoutConfig(batch=config.layout.batch, logical=config.layout.logical)
     device = sharded.mesh.local_devices[0]
-    single = Program(arrange(sharded.blueprint, alone.axes, rules), build_mesh(alone, [device]))
+    single = Program(arrange(sharded.blueprint, alone.axes, rules, config.train), build_mesh(alone, [device]))
     state_bytes = sum(single.arrangement.layout.bytes_per_device().values())
     _refuse_if_too_large(2 * state_bytes, device)
     reference = single.compile_gradient()
     temporaries = getattr(reference.memory_analysis(), "temp_size_in_bytes", 0)
     _refuse_if_too_large(2 * state_bytes + temporaries, device)
 
-    want_start, want_grads, want_loss = _one_step(single, reference)
-    start, grads, loss = _one_step(sharded, sharded.compile_gradient())
+    want_start, want_grads, want_loss = _one_step(single, reference, config.init)
+    start, grads, loss = _one_step(sharded, sharded.compile_gradient(), config.init)
     if not np.isfinite(want_loss).all():
         raise UserError(
             "The first loss is not finite even on one device, so there is nothing to compare with."
@@ -81,9 +81,9 @@ def check(config: Config) -> Comparison:
     )
 
 
-def _one_step(program: Program, gradient: jax.stages.Compiled) -> tuple[Any, Any, Any]:
+def _one_step(program: Program, gradient: jax.stages.Compiled, init: InitConfig) -> tuple[Any, Any, Any]:
     batch = training_feed(program).step(0)
-    state = initial_state(program, batch)
+    state = initial_state(program, batch, init)
     grads, loss = gradient(state, program.counter(0), batch)
     values = {path: _bits(array) for path, array in state.items() if not path.startswith("optimizer/")}
     return jax.device_get((values, grads, loss))

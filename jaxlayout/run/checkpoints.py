@@ -1,6 +1,7 @@
 """A run's saves. Old checkpoints go once a newer one is whole and has given a finite loss."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import jax
 from etils import epath
@@ -8,13 +9,15 @@ from etils import epath
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.save import Saver
-from jaxlayout.run import identity
-from jaxlayout.step.arrangement import Arrangement
+from jaxlayout.step.placement import Arrangement
 
 
 class Checkpoints:
-    def __init__(self, arrangement: Arrangement, run_dir: epath.Path) -> None:
+    def __init__(
+        self, arrangement: Arrangement, run_dir: epath.Path, run: dict[str, Any], keep: int | None
+    ) -> None:
         self._layout, self._blueprint, self._run_dir = arrangement.layout, arrangement.blueprint, run_dir
+        self._run, self._keep = run, keep
         self._saver, self._pool = Saver(), ThreadPoolExecutor(1, thread_name_prefix="jaxlayout-prune")
         self._settling: Future[None] | None = None
         self._on_trial = True
@@ -24,10 +27,10 @@ class Checkpoints:
         self.wait()
         self._saver.save(
             folder.step_path(self._run_dir, step),
-            self._blueprint.tree(state),
+            self._blueprint.state.tree(state),
             layout=self._layout,
             step=step,
-            run=identity.describe(self._blueprint),
+            run=self._run,
         )
         self._settling, self._on_trial = self._pool.submit(self._saver.wait), True
 
@@ -58,4 +61,4 @@ class Checkpoints:
         if saving:
             saving.result()
         if jax.process_index() == 0:
-            folder.prune(self._run_dir, self._blueprint.config.checkpoint.keep)
+            folder.prune(self._run_dir, self._keep)

@@ -15,6 +15,7 @@ from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError, printable
 from jaxlayout.layout.mesh import build_mesh, format_mesh
 from jaxlayout.layout.shardings import as_placed
+from jaxlayout.run import host, identity
 from jaxlayout.run.checkpoints import Checkpoints
 from jaxlayout.run.claim import Claim
 from jaxlayout.run.evaluation import Evaluation
@@ -26,10 +27,10 @@ from jaxlayout.run.start import Start, find_start
 from jaxlayout.run.stopping import Stop, Stopped
 from jaxlayout.run.watching import Watchers, check_watch, work_per_step
 from jaxlayout.sizes import format_bytes
-from jaxlayout.step import cpu
-from jaxlayout.step.arrangement import Arrangement, arrange
 from jaxlayout.step.blueprint import Blueprint, require_nodes
+from jaxlayout.step.placement import Arrangement, arrange
 from jaxlayout.step.program import Program
+from jaxlayout.step.tuning import is_cpu
 
 PeakSeconds = Callable[[Program, jax.stages.Traced], float | None]
 """How long a traced step would take at the devices' peak FLOP/s, where that is known."""
@@ -39,19 +40,21 @@ def build_program(config: Config) -> Program:
     """Everything up to compiling. The mesh comes first, since importing a model may start JAX."""
     require_nodes(config)
     mesh = build_mesh(config.mesh)
-    arrangement = arrange(Blueprint(config), dict(mesh.shape))
+    arrangement = arrange(Blueprint.of(config), dict(mesh.shape), config.layout, config.train)
     arrangement.review()
     return Program(arrangement, mesh)
 
 
 def training_feed(program: Program) -> Feed:
-    return Feed(program.blueprint.batches, program.abstract_batch(), program.blueprint.model.vocab_size)
+    return Feed(
+        program.blueprint.data.train, program.abstract_batch(), program.blueprint.task.model.vocab_size
+    )
 
 
 def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = lambda *_: None) -> str:
     """Train as the config says, and return the run's folder. Raises `Stopped` if `stop` ends it early."""
     require_nodes(config)
-    cpu.run_steps_inline()
+    host.run_steps_inline()
     joining.join(config)
     require_same_config(config)
     run, stop = RunFolder(on_first(lambda: config.run_dir or default_run_dir())), stop or Stop()
@@ -62,7 +65,7 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
         claim.take(patience=config.distributed.timeout)
         on_first(run.refuse_if_foreign)
         with _explaining_memory():
-            step = _train(build_program(config), run, claim, stop, peak_seconds)
+            step = _train(config, build_program(config), run, claim, stop, peak_seconds)
     finally:
         claim.release()
     if stop.signal:
@@ -71,19 +74,21 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
     return str(run.path)
 
 
-def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seconds: PeakSeconds) -> int:
-    config, first = program.blueprint.config, jax.process_index() == 0
+def _train(
+    config: Config, program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seconds: PeakSeconds
+) -> int:
+    first = jax.process_index() == 0
     steps, feed, evaluation = config.train.steps, training_feed(program), Evaluation(program, stop.reached)
     require_same(
         {
-            "the number of training examples": program.blueprint.batches.examples,
+            "the number of training examples": program.blueprint.data.train.examples,
             "the number of evaluation examples": evaluation.examples,
         },
         "Give every process the same data. Each takes its own share of it.",
     )
-    check_tree(program.blueprint.tree(program.abstract_state))
+    check_tree(program.blueprint.state.tree(program.abstract_state))
     traced = program.trace_step()
-    start, update = _start_and_compile(program, feed, run, traced)
+    start, update = _start_and_compile(config, program, feed, run, traced)
     step = start.step
     was_due = start.resumed and evaluation.examples and (step == steps or due(step, config.train.eval_every))
     owed = was_due and on_first(lambda: run.lacks_evaluation(step))
@@ -96,10 +101,10 @@ def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seco
     _say(_summary(program.arrangement))
     _say(f"{'Resuming' if start.resumed else 'Starting'} {run.path} at step {step}.")
     update = (update or program.compile(traced)) if step < steps else None
-    if cpu.is_cpu(program.mesh):
-        cpu.keep_freed_memory()
+    if is_cpu(program.mesh):
+        host.keep_freed_memory()
     layout = as_placed(program.arrangement.layout, start.state)
-    work = work_per_step(config, program.blueprint.fields, peak_seconds(program, traced))
+    work = work_per_step(config, program.blueprint.task.fields, peak_seconds(program, traced))
 
     def begin() -> None:
         _clear_up(run, start)
@@ -108,7 +113,14 @@ def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seco
 
     with (
         Watchers(config, run, work) as watchers,
-        contextlib.closing(Checkpoints(program.arrangement, run.path)) as checkpoints,
+        contextlib.closing(
+            Checkpoints(
+                program.arrangement,
+                run.path,
+                identity.describe(config, program.blueprint),
+                config.checkpoint.keep,
+            )
+        ) as checkpoints,
         contextlib.closing(Profile(config.watch.profile, run.path, step)) as profile,
     ):
         if first:
@@ -117,7 +129,7 @@ def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seco
             return step
         claim.use()
         on_first(begin)
-        loop = Loop(program, feed, evaluation, checkpoints, watchers, stop)
+        loop = Loop(config, program, feed, evaluation, checkpoints, watchers, stop)
         if owed:
             loop.complete_evaluation(start.state, step)
         if update and not stop.signal:
@@ -130,7 +142,7 @@ def _train(program: Program, run: RunFolder, claim: Claim, stop: Stop, peak_seco
 
 
 def _start_and_compile(
-    program: Program, feed: Feed, run: RunFolder, traced: jax.stages.Traced
+    config: Config, program: Program, feed: Feed, run: RunFolder, traced: jax.stages.Traced
 ) -> tuple[Start, jax.stages.Compiled | None]:
     """One CPU process compiles the step beside a new state's initialiser.
 
@@ -139,11 +151,11 @@ def _start_and_compile(
     compiling: list[Future[jax.stages.Compiled]] = []
 
     def initialising() -> None:
-        if cpu.is_cpu(program.mesh) and jax.process_count() == 1 and program.blueprint.config.train.steps:
+        if is_cpu(program.mesh) and jax.process_count() == 1 and config.train.steps:
             compiling.append(pool.submit(program.compile, traced))
 
     with ThreadPoolExecutor(1, thread_name_prefix="jaxlayout-compile") as pool:
-        start = find_start(program, feed, run.path, initialising)
+        start = find_start(config, program, feed, run.path, initialising)
     return start, compiling[0].result() if compiling else None
 
 
@@ -176,7 +188,7 @@ def _say(text: str) -> None:
 
 
 def _summary(arrangement: Arrangement) -> str:
-    layout, source = arrangement.layout, arrangement.blueprint.source
+    layout, source = arrangement.layout, arrangement.blueprint.data.source
     count = sum(math.prod(array.shape) for array in layout.arrays.values() if array.group == "params")
     axes = format_mesh(layout.mesh) or "one device"
     held = format_bytes(sum(layout.bytes_per_device().values()))

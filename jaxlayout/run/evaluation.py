@@ -17,7 +17,7 @@ from jaxlayout.step.program import Program
 class Evaluation:
     def __init__(self, program: Program, interrupted: Callable[[], bool] = lambda: False) -> None:
         blueprint, train = program.blueprint, program.arrangement.step.train
-        self._program, self._batches = program, blueprint.eval_batches
+        self._program, self._batches = program, blueprint.data.eval
         self._interrupted = interrupted
         self._size = program.arrangement.step.micro_batch
         self.examples = self._batches.examples if self._batches else 0
@@ -27,13 +27,15 @@ class Evaluation:
         self._feeds: dict[int, Feed] = {}
         if not self._batches:
             return
-        if self._batches.fields != blueprint.batches.fields:
+        if self._batches.fields != blueprint.data.train.fields:
             raise UserError(
-                f"The data's items have {_described(blueprint.batches.fields)} for training, but "
+                f"The data's items have {_described(blueprint.data.train.fields)} for training, but "
                 f"{_described(self._batches.fields)} for evaluation. Give both the same fields."
             )
         for rows in {min(self._size, self.examples), self.examples % self._size} - {0}:
-            self._feeds[rows] = Feed(self._batches, program.abstract_batch(rows), blueprint.model.vocab_size)
+            self._feeds[rows] = Feed(
+                self._batches, program.abstract_batch(rows), blueprint.task.model.vocab_size
+            )
 
     def __call__(self, state: Arrays, done: jax.Array) -> dict[str, np.ndarray]:
         """`eval_loss` and the loss's other metrics, or nothing if it is interrupted or has no data."""

@@ -6,20 +6,20 @@ from typing import Any
 from jaxlayout import prng
 from jaxlayout.config.parse import plain
 from jaxlayout.config.recipes import TARGET_NODES
+from jaxlayout.config.schema import Config
 from jaxlayout.step.blueprint import Blueprint
 
 _AFFECT_RESULTS = ("accumulate", "clip_norm", "freeze", "compute_dtype", "matmul_precision", "per_example")
 _ABSENT = "absent"
 
 
-def describe(blueprint: Blueprint) -> dict[str, Any]:
-    config = blueprint.config
+def describe(config: Config, blueprint: Blueprint) -> dict[str, Any]:
     return {
-        **prng.describe(blueprint.streams, config.prng.partitionable),
+        **prng.describe(blueprint.task.streams, config.prng.partitionable),
         "batch_size": config.train.batch_size,
-        "examples": blueprint.batches.examples,
+        "examples": blueprint.data.train.examples,
         "ensemble": plain(config.train.ensemble) if config.train.ensemble.size else None,
-        "architecture": blueprint.model.architecture,
+        "architecture": blueprint.task.model.architecture,
         "train": {name: plain(getattr(config.train, name)) for name in _AFFECT_RESULTS},
     } | {name: plain(getattr(config, name)) for name in TARGET_NODES}
 

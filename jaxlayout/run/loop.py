@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxlayout.adapters.interface import Arrays
+from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError, log
 from jaxlayout.run.checkpoints import Checkpoints
 from jaxlayout.run.evaluation import Evaluation
@@ -21,6 +22,7 @@ from jaxlayout.step.program import Program
 
 @dataclass
 class Loop:
+    config: Config
     program: Program
     feed: Feed
     evaluate: Evaluation
@@ -29,12 +31,11 @@ class Loop:
     stop: Stop
 
     def __post_init__(self) -> None:
-        self._config = self.program.blueprint.config
         self._diverged: set[int] = set()
 
     def train(self, update: jax.stages.Compiled, state: Arrays, start: int, profile: Profile) -> int:
         """Returns the step at which it stopped and saved."""
-        train, stop = self._config.train, self.stop
+        train, stop = self.config.train, self.stop
         done, self._clock = self.program.counter(start), StepClock(start)
         unread: tuple[int, Arrays] | None = None
         with contextlib.closing(prefetched(self.feed.step, range(start, train.steps))) as batches:
@@ -49,7 +50,7 @@ class Loop:
                 unread = step, metrics
                 last = step == train.steps
                 evaluating = last or due(step, train.eval_every)
-                saving = last or stop.reached() or due(step, self._config.checkpoint.every)
+                saving = last or stop.reached() or due(step, self.config.checkpoint.every)
                 if not (evaluating or saving or step == profile.last):
                     if self.program.mesh.size == 1 and metrics["loss"].is_ready():
                         # The step ran inline, so waiting for the next would charge its time to this one.
@@ -85,7 +86,7 @@ class Loop:
         self.checkpoints.vouch()
         self.checkpoints.poll()
         self.watchers.advance(step)
-        if not (to_evaluate or due(step, self._config.train.log_every) or self.watchers.awaits_first_line):
+        if not (to_evaluate or due(step, self.config.train.log_every) or self.watchers.awaits_first_line):
             return
         values: dict[str, Any] = {**metrics, "seconds_per_step": self._clock.seconds_per_step(step)}
         if to_evaluate:

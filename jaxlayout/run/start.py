@@ -12,6 +12,7 @@ from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.restore import restore, restore_weights
 from jaxlayout.checkpoint.stored import Stored, open_checkpoint
 from jaxlayout.cluster.agreement import Peers, on_first
+from jaxlayout.config.schema import Config, InitConfig
 from jaxlayout.errors import Damaged, UserError, listed, log
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.run import identity
@@ -30,13 +31,15 @@ class Start:
     """Later checkpoints of this run, which are to be set aside."""
 
 
-def find_start(program: Program, feed: Feed, run_dir: Any, initialising: Callable[[], None]) -> Start:
+def find_start(
+    config: Config, program: Program, feed: Feed, run_dir: Any, initialising: Callable[[], None]
+) -> Start:
     """Changes nothing on disk. Calls `initialising` if it is about to make a new state."""
     damaged: dict[Any, Damaged] = {}
     for step in reversed(on_first(lambda: folder.steps(run_dir))):
         path = folder.step_path(run_dir, step)
         try:
-            start = _continue(program, _opened(path), resumed=True)
+            start = _continue(config, program, _opened(path), resumed=True)
         except Damaged as damage:
             damaged[path] = damage
             continue
@@ -47,35 +50,35 @@ def find_start(program: Program, feed: Feed, run_dir: Any, initialising: Callabl
     if damaged:
         problems = "\n".join(map(str, damaged.values()))
         raise UserError(f"{problems}\nNo whole checkpoint is left to resume from. Choose a new run_dir.")
-    if program.blueprint.config.init.checkpoint:
-        return _continue(program, _opened(program.blueprint.config.init.checkpoint), resumed=False)
-    batch, given = feed.step(0), _given_weights(program)
+    if config.init.checkpoint:
+        return _continue(config, program, _opened(config.init.checkpoint), resumed=False)
+    batch, given = feed.step(0), _given_weights(program, config.init)
     initialising()
     return Start(program.initialise(batch, given))
 
 
-def initial_state(program: Program, batch: Arrays) -> Arrays:
-    return program.initialise(batch, _given_weights(program))
+def initial_state(program: Program, batch: Arrays, init: InitConfig | None = None) -> Arrays:
+    return program.initialise(batch, _given_weights(program, init or InitConfig()))
 
 
-def _given_weights(program: Program) -> Arrays:
+def _given_weights(program: Program, init: InitConfig) -> Arrays:
     """Those that `init.weights` or a pretrained model brings."""
-    blueprint, init = program.blueprint, program.blueprint.config.init
+    blueprint = program.blueprint
     targets = {
         leaf.path: jax.ShapeDtypeStruct(
             leaf.shape,
-            blueprint.dtypes[leaf.path],
+            blueprint.state.dtypes[leaf.path],
             sharding=sharding(program.mesh, program.arrangement.member_spec(leaf.path)),
         )
-        for leaf in blueprint.model.adapter.leaves
+        for leaf in blueprint.task.model.adapter.leaves
     }
     if init.weights:
         stored = _opened(init.weights)
         return restore_weights(stored, targets, rename=init.rename, fresh=init.fresh, ignore=init.ignore)
-    if blueprint.model.pretrained:
+    if blueprint.task.model.pretrained:
         from jaxlayout.checkpoint.huggingface import load_weights
 
-        return load_weights(blueprint.model.pretrained, targets)
+        return load_weights(blueprint.task.model.pretrained, targets)
     return {}
 
 
@@ -87,13 +90,13 @@ def _opened(path: Any) -> Stored:
     return opened[0]
 
 
-def _continue(program: Program, stored: Stored, resumed: bool) -> Start:
+def _continue(config: Config, program: Program, stored: Stored, resumed: bool) -> Start:
     if stored.run is None or stored.step is None or "batch_size" not in stored.run:
         raise UserError(
             f"{stored.path} was not written by `jaxlayout train`, so it holds no run to continue. "
             f"To start from its parameters, use init.weights={stored.path} in a new run_dir."
         )
-    now = identity.describe(program.blueprint)
+    now = identity.describe(config, program.blueprint)
     arrays = _array_differences(stored, program.abstract_state)
     essentials = identity.another_run(stored.run, now)
     if arrays or (resumed and essentials):
@@ -102,7 +105,7 @@ def _continue(program: Program, stored: Stored, resumed: bool) -> Start:
             f"Going on from {stored.path} would make it another run:\n{listed(essentials + arrays)}\n"
             f"Put those back as they were, or start a new run_dir from it with {way_out}=."
         )
-    steps = program.blueprint.config.train.steps
+    steps = config.train.steps
     if stored.step > steps and not resumed:
         raise UserError(
             f"init.checkpoint is at step {stored.step}, past train.steps={steps}, the step to stop at. "
@@ -127,11 +130,11 @@ def _root_keys(program: Program) -> Arrays:
     blueprint = program.blueprint
 
     def roots(seeds: Arrays) -> Arrays:
-        return {f"prng/{name}": key for name, key in prng.root_keys(blueprint.streams, seeds).items()}
+        return {f"prng/{name}": key for name, key in prng.root_keys(blueprint.task.streams, seeds).items()}
 
-    shardings = {f"prng/{name}": program.shardings[f"prng/{name}"] for name in blueprint.streams}
-    return jax.jit(jax.vmap(roots) if blueprint.members else roots, out_shardings=shardings)(
-        blueprint.seeds()
+    shardings = {f"prng/{name}": program.shardings[f"prng/{name}"] for name in blueprint.task.streams}
+    return jax.jit(jax.vmap(roots) if blueprint.state.members else roots, out_shardings=shardings)(
+        blueprint.state.seeds()
     )
 
 

@@ -1,9 +1,9 @@
-"""The config's optimizer, for a single model or for one member of an ensemble."""
+"""The config's optimizer, for a single model or for one member of an ensemble, and its masks."""
 
 import contextlib
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,8 +13,34 @@ import optax
 from jaxlayout.config import targets
 from jaxlayout.config.schema import EnsembleConfig
 from jaxlayout.errors import UserError, suggestion
+from jaxlayout.layout.paths import flatten, map_with_path
+from jaxlayout.layout.patterns import check_patterns, matches
 
 _LIBRARIES = {"jaxlayout", "optax", "jax", "jaxlib", "numpy", "chex", *sys.stdlib_module_names}
+
+
+def mask(
+    match: str | Sequence[str] = "**", exclude: str | Sequence[str] = (), min_rank: int = 0
+) -> Callable[[Any], Any]:
+    """An Optax mask: true for parameters of `min_rank` or more that fit `match` and not `exclude`."""
+    wanted, unwanted = (
+        [patterns] if isinstance(patterns, str) else patterns for patterns in (match, exclude)
+    )
+    checked = False
+
+    def select(params: Any) -> Any:
+        nonlocal checked
+        if not checked:
+            check_patterns([*wanted, *unwanted], list(flatten(params)), "The optimizer's mask")
+            checked = True
+        return map_with_path(
+            lambda path, array: (
+                matches(wanted, path) and not matches(unwanted, path) and array.ndim >= min_rank
+            ),
+            params,
+        )
+
+    return select
 
 
 @contextlib.contextmanager

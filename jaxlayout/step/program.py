@@ -6,33 +6,40 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.errors import UserError
-from jaxlayout.layout.paths import flatten
 from jaxlayout.layout.record import ways
 from jaxlayout.layout.shardings import sharding
-from jaxlayout.step import cpu
-from jaxlayout.step.arrangement import Arrangement
-from jaxlayout.step.objective import Objective
+from jaxlayout.step.gradients import Objective
+from jaxlayout.step.placement import Arrangement
+from jaxlayout.step.state import keys_after, model_arrays
+from jaxlayout.step.tuning import CpuTuning, Tuning, is_cpu
+from jaxlayout.step.update import update
 
 
 class Program:
     """On an abstract mesh the functions can be traced, and on a real one compiled and run."""
 
-    def __init__(self, arrangement: Arrangement, mesh: Mesh | AbstractMesh) -> None:
+    def __init__(
+        self, arrangement: Arrangement, mesh: Mesh | AbstractMesh, tuning: Tuning | None = None
+    ) -> None:
+        """`tuning` is by default the one that suits the mesh's devices."""
         self.arrangement, self.blueprint, self.mesh = arrangement, arrangement.blueprint, mesh
-        self.objective = Objective(arrangement, mesh.abstract_mesh, cpu.is_cpu(mesh))
+        batch_alone = ways(arrangement.step.batch_axes, arrangement.layout.mesh) == mesh.size
+        self.tuning = tuning or (
+            CpuTuning(batch_alone, arrangement.gathered_bytes) if is_cpu(mesh) else Tuning()
+        )
+        self.objective = Objective(arrangement, mesh.abstract_mesh, self.tuning)
         self.replicated = sharding(mesh, ())
         self.shardings = {
             path: sharding(mesh, a.spec, a.memory) for path, a in arrangement.layout.arrays.items()
         }
         self.abstract_state = {
             path: jax.ShapeDtypeStruct(
-                array.shape, self.blueprint.dtypes[path], sharding=self.shardings[path]
+                array.shape, self.blueprint.state.dtypes[path], sharding=self.shardings[path]
             )
             for path, array in arrangement.layout.arrays.items()
         }
@@ -69,7 +76,7 @@ class Program:
 
     def compile_gradient(self) -> jax.stages.Compiled:
         """`(state, updates done, batch) -> (gradients, loss)`, as the step computes them."""
-        outputs = ({path: self._on_device(path) for path in self.blueprint.trained}, self.replicated)
+        outputs = ({path: self._on_device(path) for path in self.blueprint.state.trained}, self.replicated)
         return self.compile(
             self._trace(self._gradient, outputs, self.abstract_state, self._counter, self.abstract_batch())
         )
@@ -83,11 +90,11 @@ class Program:
             if self.arrangement.step.train.per_example.enabled:
                 batch = {name: field[:1] for name, field in batch.items()}
             return self._members(
-                lambda member, seeds: self.blueprint.initial_state(seeds, member, batch, given), seeds
+                lambda member, seeds: self.blueprint.state.initial(seeds, member, batch, given), seeds
             )
 
-        arguments = (self.blueprint.seeds(), batch, given)
-        donate = () if self.blueprint.members else (2,)
+        arguments = (self.blueprint.state.seeds(), batch, given)
+        donate = () if self.blueprint.state.members else (2,)
         return self.compile(self._trace(initial_state, self.shardings, *arguments, donate=donate))(*arguments)
 
     def counter(self, value: int) -> jax.Array:
@@ -98,7 +105,7 @@ class Program:
         """Whether the trained parameters are, for each member."""
 
         def finite(_: Any, state: Arrays) -> jax.Array:
-            return jnp.stack([jnp.isfinite(state[path]).all() for path in self.blueprint.trained]).all()
+            return jnp.stack([jnp.isfinite(state[path]).all() for path in self.blueprint.state.trained]).all()
 
         return self.compile(
             self._trace(
@@ -109,15 +116,13 @@ class Program:
         )
 
     def compile(self, traced: jax.stages.Traced) -> jax.stages.Compiled:
-        gathered = self.arrangement.gathered_bytes
-        options = cpu.compiler_options(traced, gathered) if cpu.is_cpu(self.mesh) else None
-        with self.blueprint.settings(self.mesh.abstract_mesh):
-            return traced.lower().compile(options)
+        with self.blueprint.task.switches(self.mesh.abstract_mesh):
+            return traced.lower().compile(self.tuning.compiler_options(traced))
 
     def _trace(
         self, function: Any, outputs: Any, *arguments: Any, donate: tuple[int, ...] = ()
     ) -> jax.stages.Traced:
-        with self.blueprint.settings(self.mesh.abstract_mesh):
+        with self.blueprint.task.switches(self.mesh.abstract_mesh):
             traced = jax.jit(function, out_shardings=outputs, donate_argnums=donate).trace(*arguments)
         # JAX makes a further argument of a tracer that is left over from the model's construction.
         if len(traced.jaxpr.in_avals) > len(jax.tree.leaves(arguments)):
@@ -128,58 +133,28 @@ class Program:
         return traced
 
     def _step(self, state: Arrays, done: jax.Array, batch: Arrays) -> tuple[Arrays, jax.Array, Arrays]:
-        blueprint, train = self.blueprint, self.arrangement.step.train
-
-        def update(member: Any, state: Arrays) -> tuple[Arrays, Arrays]:
-            arrays, keys = _model_arrays(state), _keys(state, done)
-
-            def loss_at(params: Any) -> jax.Array:
-                moved = arrays | flatten({"params": params})
-                return self.objective.gradient(moved, batch, keys)[1].metrics["loss"]
-
-            grads, outcome = self.objective.gradient(arrays, batch, keys)
-            metrics, unclipped = dict(outcome.metrics), blueprint.optimizer_view(grads)
-            if outcome.norms is not None:
-                spread: dict[str, Any] = {"min": jnp.min, "median": jnp.median, "max": jnp.max}
-                metrics |= {f"example_norm_{name}": take(outcome.norms) for name, take in spread.items()}
-            if train.clip_norm is not None:
-                wide = [grad.astype(jnp.promote_types(grad.dtype, jnp.float32)) for grad in grads.values()]
-                metrics["grad_norm"] = norm = optax.tree.norm(wide)
-                scale = train.clip_norm / jnp.maximum(norm, train.clip_norm)
-                grads = {path: (grad * scale).astype(grad.dtype) for path, grad in grads.items()}
-            params = blueprint.optimizer_view(state)
-            updates, optimizer_state = blueprint.optimizer(member).update(
-                blueprint.optimizer_view(grads),
-                blueprint.optimizer_state(state),
-                params,
-                value=metrics["loss"],
-                grad=unclipped,
-                value_fn=loss_at,
+        def step(member: Any, state: Arrays) -> tuple[Arrays, Arrays]:
+            gradient = functools.partial(self.objective.gradient, batch=batch, keys=keys_after(state, done))
+            return update(
+                self.blueprint.state, member, state, gradient, self.arrangement.step.train.clip_norm
             )
-            changed = flatten({"params": optax.apply_updates(params, updates), "optimizer": optimizer_state})
-            # A schedule's float32 can promote lower-precision state, which must keep its type.
-            changed = {
-                path: a if a.dtype == state[path].dtype else a.astype(state[path].dtype)
-                for path, a in changed.items()
-            }
-            return state | outcome.variables | changed, metrics
 
-        state, metrics = self._members(update, self._fetched(state))
+        state, metrics = self._members(step, self._fetched(state))
         return state, done + 1, metrics
 
     def _gradient(self, state: Arrays, done: jax.Array, batch: Arrays) -> tuple[Arrays, jax.Array]:
         def gradient(_: Any, state: Arrays) -> tuple[Arrays, jax.Array]:
-            grads, outcome = self.objective.gradient(_model_arrays(state), batch, _keys(state, done))
+            grads, outcome = self.objective.gradient(model_arrays(state), batch, keys_after(state, done))
             return grads, outcome.metrics["loss"]
 
         return self._members(gradient, self._fetched(state))
 
     def _evaluate(self, state: Arrays, done: jax.Array, first: jax.Array, batch: Arrays) -> Arrays:
         def evaluate(_: Any, state: Arrays) -> Arrays:
-            keys = {name: prng.by_name(key, "eval") for name, key in _keys(state, done).items()}
+            keys = {name: prng.by_name(key, "eval") for name, key in keys_after(state, done).items()}
             if not self.arrangement.step.train.per_example.enabled:
                 keys = prng.keys_at(keys, first)
-            return self.objective.forward(_model_arrays(state), batch, keys, False, first).metrics
+            return self.objective.forward(model_arrays(state), batch, keys, False, first).metrics
 
         return self._members(evaluate, self._fetched(state))
 
@@ -199,12 +174,3 @@ class Program:
 
     def _on_device(self, path: str) -> NamedSharding:
         return sharding(self.mesh, self.arrangement.layout.arrays[path].spec)
-
-
-def _model_arrays(state: Arrays) -> Arrays:
-    return {path: array for path, array in state.items() if path.startswith(("params/", "variables/"))}
-
-
-def _keys(state: Arrays, done: jax.Array) -> Arrays:
-    roots = {path.removeprefix("prng/"): key for path, key in state.items() if path.startswith("prng/")}
-    return prng.keys_at(roots, done)

@@ -36,7 +36,7 @@ def sample(library, model="Model"):
 @every_library
 def test_paths_are_the_models_own_names(library):
     blueprint = program(*sample(library)).blueprint
-    leaves = {leaf.path: leaf for leaf in blueprint.leaves}
+    leaves = {leaf.path: leaf for leaf in blueprint.state.leaves}
     assert all(f"params/gains/{number}/scale" in leaves for number in range(12))
     assert [leaf.shape[0] for path, leaf in leaves.items() if path.startswith("params/stack/")] == [2, 2]
     assert {path.split("/")[1] for path in leaves if path.startswith("variables/")} == {"norm"}
@@ -44,7 +44,7 @@ def test_paths_are_the_models_own_names(library):
     (tied,) = (leaf for leaf in leaves.values() if leaf.aliases)
     assert {path.split("/")[-2] for path in (tied.path, *tied.aliases)} == {"first", "last"}
     assert {"stack", "stack/up", "gains/11", "norm"} <= {
-        path for paths in blueprint.modules for path in paths
+        path for paths in blueprint.task.modules for path in paths
     }
 
 

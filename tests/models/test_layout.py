@@ -1,6 +1,5 @@
 """The `transformer` layout: the same gradients as one device, for a fraction of the work and memory."""
 
-import dataclasses
 import functools
 import re
 
@@ -9,8 +8,10 @@ import numpy as np
 import pytest
 
 from jaxlayout.config.compose import load_config
-from jaxlayout.step.arrangement import arrange
 from jaxlayout.step.blueprint import Blueprint
+from jaxlayout.step.placement import arrange
+from jaxlayout.step.program import Program
+from jaxlayout.step.tuning import Tuning
 from tests import runs
 from tests.models import tiny
 
@@ -42,7 +43,7 @@ def compiled_gradient(model, *overrides, **axes):
     state = jax.tree.map(value, program.abstract_state)
     batch = jax.device_put(BATCH, {name: field.sharding for name, field in program.abstract_batch().items()})
     # A CPU flattens its products on some meshes only, and a share must compare the same program.
-    program.objective = dataclasses.replace(program.objective, on_cpu=False)
+    program = Program(program.arrangement, program.mesh, Tuning())
     compiled = program.compile_gradient()
     return compiled, jax.device_get(compiled(state, program.counter(0), batch))
 
@@ -108,7 +109,9 @@ def test_for_cudnn_context_splits_the_heads_instead(request):
 )
 def test_the_large_recipes_have_llama_3s_size_and_split_it_evenly(recipe, mesh, parameters):
     config = load_config(recipe)
-    layout = arrange(Blueprint(config), dict.fromkeys(config.mesh.axes, 1) | mesh).layout
+    layout = arrange(
+        Blueprint.of(config), dict.fromkeys(config.mesh.axes, 1) | mesh, config.layout, config.train
+    ).layout
     assert (
         sum(np.prod(array.shape) for array in layout.arrays.values() if array.group == "params") == parameters
     )

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from jaxlayout.cli.main import main
 from jaxlayout.layout.step import StepLayout
-from jaxlayout.step import objective
+from jaxlayout.step import gradients
 from tests.runs import CUBE, REGRESSION, assert_close, first_gradient, losses, mesh, program, run
 
 # Left to itself, the compiler gets this case's gradients half wrong, with the right loss.
@@ -41,8 +41,8 @@ def test_the_known_wrong_gradients_are_right():
 def test_check_catches_them_with_the_cure_switched_off(monkeypatch, capsys):
     command = ["check", f"+recipe={REGRESSION}", *TRAP, *CUBE]
     assert main(command) == 0
-    monkeypatch.setattr(objective, "rewritten", lambda function, weights, *_: function(weights))
-    monkeypatch.setattr(objective.Objective, "_weights", lambda _, arrays: arrays)
+    monkeypatch.setattr(gradients, "rewritten", lambda function, weights, *_: function(weights))
+    monkeypatch.setattr(gradients.Objective, "_weights", lambda _, arrays: arrays)
     capsys.readouterr()
     assert main(command) == 1
     shown = capsys.readouterr().out

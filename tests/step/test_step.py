@@ -40,7 +40,7 @@ def steps(built, count):
         before = state
         state, done, found = step(state, done, feed.step(number))
         metrics.append(jax.device_get(found))
-    assert all(before[path].is_deleted() for path in built.blueprint.trained), "the state is donated"
+    assert all(before[path].is_deleted() for path in built.blueprint.state.trained), "the state is donated"
     return initial, [jax.device_get(feed.step(number)) for number in range(count)], metrics, state
 
 

@@ -14,9 +14,10 @@ from jaxlayout.adapters.interface import Arrays, Keys
 from jaxlayout.errors import UserError
 from jaxlayout.layout.record import ways
 from jaxlayout.layout.shardings import sharding
-from jaxlayout.step.arrangement import Arrangement
 from jaxlayout.step.hooks import Rules
+from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.rewrite import rewritten
+from jaxlayout.step.tuning import Tuning
 from jaxlayout.step.weights import Weight, gather
 
 
@@ -32,7 +33,7 @@ class Outcome(NamedTuple):
 class Objective:
     arrangement: Arrangement
     mesh: AbstractMesh
-    on_cpu: bool
+    tuning: Tuning
 
     def gradient(self, arrays: Arrays, batch: Arrays, keys: Keys) -> tuple[Arrays, Outcome]:
         """Of the whole batch, which has a leading dimension of micro-batches where there are several."""
@@ -50,7 +51,7 @@ class Objective:
             total = {path: total[path] + _scaled(grad, weight) for path, grad in grads.items()}
             return (self._in_shards(total), outcome.variables), (outcome.metrics, outcome.norms)
 
-        trained = {path: arrays[path] for path in self.arrangement.blueprint.trained}
+        trained = {path: arrays[path] for path in self.arrangement.blueprint.state.trained}
         zeros = {
             path: jnp.zeros(a.shape, jnp.promote_types(a.dtype, jnp.float32)) for path, a in trained.items()
         }
@@ -78,18 +79,13 @@ class Objective:
             each, variables = self._over_examples(one, batch, keys, first)
             return Outcome(_mean(each), variables)
 
-        arrays = self.arrangement.blueprint.cast(arrays)
-        step = self.arrangement.step
-        # Merging a row's dimensions would move data if any but the first were split.
-        for_cpu = self.on_cpu and ways(step.batch_axes, step.mesh) == self.mesh.size
-        return rewritten(run, self._weights(arrays), self.mesh, for_cpu)
+        arrays = self.arrangement.blueprint.task.cast(arrays)
+        return rewritten(run, self._weights(arrays), self.mesh, self.tuning.for_cpu)
 
     def _plain(self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool) -> Outcome:
         blueprint, step = self.arrangement.blueprint, self.arrangement.step
         hook = Rules(step, self.mesh) if step.rules.activations or step.rules.remat else None
-        loss, metrics, variables = blueprint.model.loss(
-            arrays, blueprint.cast(batch, inputs=True), keys, train, hook
-        )
+        loss, metrics, variables = blueprint.task.loss(arrays, batch, keys, train, hook)
         return Outcome({"loss": loss} | metrics, variables)
 
     def _micro_gradient(
@@ -111,7 +107,9 @@ class Objective:
         def one(example: Arrays, own: Keys) -> tuple[Any, Arrays]:
             def run(arrays: Arrays) -> Outcome:
                 return rewritten(
-                    lambda arrays: self._plain(arrays, example, own, True), blueprint.cast(arrays), self.mesh
+                    lambda arrays: self._plain(arrays, example, own, True),
+                    blueprint.task.cast(arrays),
+                    self.mesh,
                 )
 
             grads, outcome = self._grad(run, gathered)
@@ -127,7 +125,7 @@ class Objective:
             outcome = run(arrays | trained)
             return outcome.metrics["loss"], outcome
 
-        trained = {path: arrays[path] for path in self.arrangement.blueprint.trained}
+        trained = {path: arrays[path] for path in self.arrangement.blueprint.state.trained}
         grads, outcome = jax.grad(loss, has_aux=True)(trained)
         # For a complex parameter, the direction of steepest ascent is the conjugate of JAX's gradient.
         return {path: g.conj() if jnp.iscomplexobj(g) else g for path, g in grads.items()}, outcome

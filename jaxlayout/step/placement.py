@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jaxlayout import prng
-from jaxlayout.config.schema import LayoutConfig
+from jaxlayout.config.schema import LayoutConfig, TrainConfig
 from jaxlayout.layout.mistakes import Mistakes
 from jaxlayout.layout.record import Layout, Placement, Spec, ways
 from jaxlayout.layout.resolver import resolve, warn_if_replicated
@@ -23,7 +23,7 @@ class Arrangement:
     """The fields of one micro-batch."""
 
     def member_spec(self, path: str) -> Spec:
-        return self.layout.arrays[path].spec[len(self.blueprint.members) :]
+        return self.layout.arrays[path].spec[len(self.blueprint.state.members) :]
 
     def weight_specs(self, path: str) -> tuple[Spec, Spec]:
         """One member's spec as stored and where it is used, less the axes of size 1."""
@@ -35,25 +35,26 @@ class Arrangement:
     @property
     def gathered_bytes(self) -> int:
         """The size of the trained parameters that are gathered where they are used."""
-        specs = {path: self.weight_specs(path) for path in self.blueprint.trained}
+        specs = {path: self.weight_specs(path) for path in self.blueprint.state.trained}
         return sum(self.layout.arrays[path].bytes for path, (stored, used) in specs.items() if stored != used)
 
     def review(self) -> None:
         """Tell the user what this layout gives up, and refuse a generator that cannot run under it."""
-        devices = ways(tuple(self.layout.mesh), self.layout.mesh)
-        prng.check_streams(self.blueprint.streams, self.blueprint.config.prng.partitionable, devices)
+        task, devices = self.blueprint.task, ways(tuple(self.layout.mesh), self.layout.mesh)
+        prng.check_streams(task.streams, task.switches.partitionable, devices)
         warn_if_replicated(self.layout)
 
 
-def arrange(blueprint: Blueprint, mesh: Mapping[str, int], rules: LayoutConfig | None = None) -> Arrangement:
-    """Resolve the config's layout, or other `rules`. Raises all of their mistakes at once."""
-    rules, train = rules or blueprint.config.layout, blueprint.config.train
+def arrange(
+    blueprint: Blueprint, mesh: Mapping[str, int], rules: LayoutConfig, train: TrainConfig
+) -> Arrangement:
+    """Raises all of the rules' mistakes at once."""
     ensemble = (train.ensemble.size, train.ensemble.axis) if train.ensemble.size else None
     mistakes = Mistakes()
-    layout = resolve(blueprint.leaves, rules, mesh, ensemble, mistakes)
+    layout = resolve(blueprint.state.leaves, rules, mesh, ensemble, mistakes)
     step = StepLayout(rules, mesh, train)
-    inputs = step.inputs(blueprint.fields, mistakes)
+    inputs = step.inputs(blueprint.task.fields, mistakes)
     if rules.activations or rules.remat:
-        step.check_modules(blueprint.modules, remat_policies(), mistakes)
+        step.check_modules(blueprint.task.modules, remat_policies(), mistakes)
     mistakes.raise_any()
     return Arrangement(blueprint, layout, step, inputs)

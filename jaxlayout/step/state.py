@@ -1,0 +1,91 @@
+"""A run's state: one flat dict of arrays by path, under params/, variables/, optimizer/ and prng/."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlayout import prng
+from jaxlayout.adapters.interface import Arrays
+from jaxlayout.errors import UserError
+from jaxlayout.layout.optimizer_state import optimizer_leaves
+from jaxlayout.layout.paths import flatten, map_with_path, nest
+from jaxlayout.layout.patterns import check_patterns, matches
+from jaxlayout.layout.record import Leaf
+from jaxlayout.step.task import Task
+
+
+class State:
+    """`leaves` describes the whole state. The functions are for one member's, where there is an ensemble."""
+
+    def __init__(
+        self, task: Task, optimizer: Callable[[Any], Any], freeze: Sequence[str], members: int | None
+    ) -> None:
+        """`optimizer(member)` builds that member's."""
+        self._model, self._streams, self.optimizer = task.model, task.streams, optimizer
+        self.members = (members,) if members else ()
+        self.trained = _trained_paths(task.model.adapter.leaves, freeze)
+
+        def init(params: Any) -> Any:
+            return optimizer(jnp.zeros((), jnp.int32)).init(params)
+
+        with task.switches():
+            params = self.optimizer_view(task.arrays)
+            self._optimizer_state = jax.eval_shape(init, params)
+            leaves = [*task.model.adapter.leaves, *optimizer_leaves(init, params, self._optimizer_state)]
+        leaves += [Leaf.of(f"prng/{name}", key) for name, key in task.keys.items()]
+        self.leaves = [replace(leaf, shape=self.members + leaf.shape) for leaf in leaves]
+        arrays = task.arrays | flatten({"optimizer": self._optimizer_state, "prng": task.keys})
+        self.dtypes = {path: array.dtype for path, array in arrays.items()}
+
+    def initial(self, seeds: Arrays, member: Any, batch: Arrays, given: Arrays) -> Arrays:
+        """`given` replaces some of the model's arrays, before the optimizer sees them."""
+        roots = prng.root_keys(self._streams, seeds)
+        keys = {name: prng.by_name(key, "init") for name, key in roots.items()}
+        arrays = self._model.initialise(keys, batch) | given
+        optimizer_state = self.optimizer(member).init(self.optimizer_view(arrays))
+        return arrays | flatten({"optimizer": optimizer_state, "prng": roots})
+
+    def seeds(self) -> dict[str, np.ndarray]:
+        if not self.members:
+            return prng.seed_words(self._streams)
+        each = [prng.seed_words(self._streams, member) for member in range(self.members[0])]
+        return {name: np.stack([seeds[name] for seeds in each]) for name in self._streams}
+
+    def optimizer_view(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """The trained parameters as the nested dicts that the optimizer is given."""
+        return nest({path.removeprefix("params/"): arrays[path] for path in self.trained})
+
+    def optimizer_state(self, state: Mapping[str, Any]) -> Any:
+        return map_with_path(lambda path, _: state[f"optimizer/{path}"], self._optimizer_state)
+
+    def tree(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The state as a checkpoint holds it, with the optimizer's in Optax's own structure."""
+        plain = {path: array for path, array in state.items() if not path.startswith("optimizer/")}
+        return nest(plain) | {"optimizer": self.optimizer_state(state)}
+
+
+def model_arrays(state: Arrays) -> Arrays:
+    return {path: array for path, array in state.items() if path.startswith(("params/", "variables/"))}
+
+
+def keys_after(state: Arrays, done: jax.Array) -> Arrays:
+    """Each stream's key for the update that follows `done` others."""
+    roots = {path.removeprefix("prng/"): key for path, key in state.items() if path.startswith("prng/")}
+    return prng.keys_at(roots, done)
+
+
+def _trained_paths(leaves: Sequence[Leaf], freeze: Sequence[str]) -> list[str]:
+    params = [leaf for leaf in leaves if leaf.group == "params"]
+    check_patterns(freeze, [name for leaf in params for name in leaf.names], "train.freeze")
+    trained = [leaf for leaf in params if not any(matches(freeze, name) for name in leaf.names)]
+    if not trained:
+        cause = "train.freeze matches every parameter" if params else "The model has no parameters"
+        raise UserError(f"{cause}, so there is nothing to train.")
+    for leaf in trained:
+        if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+            raise UserError(f"{leaf.path} is {leaf.dtype}, which has no gradient. List it in train.freeze.")
+    return [leaf.path for leaf in trained]

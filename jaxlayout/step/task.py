@@ -1,0 +1,127 @@
+"""What is to be learnt: the model and its loss on one micro-batch, with no layout."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh
+
+from jaxlayout import prng
+from jaxlayout.adapters.interface import Arrays, Hook, Keys, without_mesh
+from jaxlayout.adapters.model import Model
+from jaxlayout.config.schema import TrainConfig
+from jaxlayout.errors import UserError, suggestion
+from jaxlayout.layout.mesh import abstract_mesh
+from jaxlayout.layout.record import Leaf
+from jaxlayout.layout.step import Modules
+from jaxlayout.step.hooks import Survey
+
+_PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
+
+
+@dataclass(frozen=True)
+class Switches:
+    """JAX's settings for a run, which tracing and compiling both read."""
+
+    partitionable: bool
+    precision: str | None
+    axes: tuple[str, ...]
+
+    @contextlib.contextmanager
+    def __call__(self, mesh: AbstractMesh | None = None) -> Iterator[None]:
+        """There is always a mesh in context, since a model may constrain its own arrays by axis name."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(jax.threefry_partitionable(self.partitionable))
+            mesh = mesh or abstract_mesh(dict.fromkeys(self.axes, 1))
+            stack.enter_context(jax.sharding.use_abstract_mesh(mesh))
+            try:
+                if self.precision is not None:
+                    stack.enter_context(jax.default_matmul_precision(self.precision))
+            except ValueError:
+                hint = suggestion(str(self.precision), _PRECISIONS)
+                raise UserError(f"train.matmul_precision cannot be '{self.precision}'. {hint}") from None
+            yield
+
+
+class Task:
+    """`arrays`, `batch` and `keys` are the shapes of what the loss is given."""
+
+    def __init__(
+        self,
+        model: Model,
+        fields: Mapping[str, tuple[tuple[int, ...], Any]],
+        streams: Mapping[str, prng.Stream],
+        train: TrainConfig,
+        switches: Switches,
+        ruled: Sequence[str],
+    ) -> None:
+        """`ruled` has the patterns of the modules that a rule matches."""
+        self.model, self.streams, self.switches = model, streams, switches
+        self._dtype, self._ruled = train.compute_dtype, ruled
+        self.fields = {name: Leaf(name, shape, str(dtype)) for name, (shape, dtype) in fields.items()}
+        rows = 1 if train.per_example.enabled else max(1, train.batch_size // train.accumulate)
+        self.batch = {
+            name: jax.ShapeDtypeStruct((rows, *f.shape), f.dtype) for name, f in self.fields.items()
+        }
+        with switches():
+            self.keys = jax.eval_shape(lambda: prng.root_keys(streams, prng.seed_words(streams)))
+            self.arrays = jax.eval_shape(model.initialise, self.keys, self.batch)
+        if train.per_example.enabled and model.adapter.has_statistics:
+            raise UserError(
+                "train.per_example cannot train a model with batch statistics, such as BatchNorm's: "
+                "an example taken alone has no batch to take them from. Use LayerNorm or GroupNorm."
+            )
+
+    def cast(self, arrays: Arrays, inputs: bool = False) -> Arrays:
+        """Floating parameters, or a batch's floating fields, in `train.compute_dtype`."""
+
+        def wanted(path: str, array: jax.Array) -> bool:
+            return (inputs or path.startswith("params/")) and jnp.issubdtype(array.dtype, jnp.floating)
+
+        return {p: a.astype(self._dtype) if self._dtype and wanted(p, a) else a for p, a in arrays.items()}
+
+    def loss(
+        self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool, hook: Hook | None
+    ) -> tuple[jax.Array, Arrays, Arrays]:
+        """The loss, its metrics and the variables afterwards. `arrays` have been cast."""
+        return self.model.loss(arrays, self.cast(batch, inputs=True), keys, train, hook)
+
+    @functools.cached_property
+    def modules(self) -> Modules:
+        """The modules that the loss calls, in order. Asking traces the loss, so its mistakes show too."""
+        with self.switches():
+            # Tables that a model caches as it is traced, as Equinox's rotary ones, must suit every mesh.
+            with without_mesh():
+                try:
+                    return self._survey(["**"])
+                except Exception as error:
+                    if re.search("mismatch.* node|node .*mismatch", str(error).lower()):
+                        with contextlib.suppress(Exception):
+                            return self._survey(self._ruled)
+            self._survey([])  # The model's own errors show here.
+            # It needs a mesh, or it stacks its layers as it runs and so cannot have them told apart.
+            for patterns in (["**"], self._ruled):
+                try:
+                    return self._survey(patterns)
+                except Exception as error:
+                    cause = error
+        raise UserError(
+            f"The model runs, but not with a rule on the modules {', '.join(self._ruled)}: {cause!r:.200}\n"
+            "Layers that a model stacks into one tree as it runs cannot be told apart. In layout.activations "
+            "and layout.remat, match the module around them instead."
+        )
+
+    def _survey(self, patterns: Sequence[str]) -> Modules:
+        survey = Survey(patterns)
+        shapes = jax.tree.map(
+            lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (self.arrays, self.batch, self.keys)
+        )
+        jax.eval_shape(
+            lambda arrays, batch, keys: self.loss(self.cast(arrays), batch, keys, True, survey), *shapes
+        )
+        return survey.modules
