@@ -100,7 +100,7 @@ class Task:
                 try:
                     return self._survey(["**"])
                 except Exception as error:
-                    if re.search("mismatch.* node|node .*mismatch", str(error).lower()):
+                    if re.search("tree structure|node", str(error)):  # As when layers are stacked.
                         with contextlib.suppress(Exception):
                             return self._survey(self._ruled)
             self._survey([])  # The model's own errors show here.
