@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxlayout.errors import UserError
+from jaxlayout.versions import explaining_imports
 
 if TYPE_CHECKING:
     from jaxlayout.checkpoint.comparison import diff
@@ -31,7 +32,8 @@ def __getattr__(name: str) -> Any:
     """Importing JAX takes seconds, so a name's module is imported when it is first used."""
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxlayout' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"jaxlayout.{_HOMES[name]}"), name)
+    with explaining_imports():
+        return getattr(importlib.import_module(f"jaxlayout.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

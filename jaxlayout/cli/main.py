@@ -6,6 +6,7 @@ import logging
 import sys
 
 from jaxlayout.errors import UserError, log, suggestion
+from jaxlayout.versions import explaining_imports
 
 COMMANDS = {
     "train": "train a recipe",
@@ -42,7 +43,8 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if name not in COMMANDS:
             raise UserError(f"There is no command '{name}'. {suggestion(name, COMMANDS)}")
-        return importlib.import_module(f"jaxlayout.cli.{name}").main(arguments)
+        with explaining_imports():
+            return importlib.import_module(f"jaxlayout.cli.{name}").main(arguments)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

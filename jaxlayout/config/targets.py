@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxlayout.errors import UserError, suggestion
+from jaxlayout.versions import explaining_imports
 
 _DIRECTIVES = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
 
@@ -32,7 +33,8 @@ def locate(path: str, where: str) -> Any:
             continue
         module = ".".join(parts[:count])
         try:
-            found = importlib.import_module(module)
+            with explaining_imports():
+                found = importlib.import_module(module)
         except ModuleNotFoundError as error:
             if error.name != module:
                 raise

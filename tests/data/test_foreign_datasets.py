@@ -32,6 +32,7 @@ def test_hugging_face_datasets():
         Batches(datasets.DatasetDict(train=table), 4, 0)
 
 
+@pytest.mark.torch
 def test_pytorch():
     torch = pytest.importorskip("torch")
     halves = torch.arange(10, dtype=torch.bfloat16, requires_grad=True)

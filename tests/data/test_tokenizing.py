@@ -6,6 +6,7 @@ import pytest
 from jaxlayout import data
 from jaxlayout.errors import UserError
 
+pytestmark = pytest.mark.core
 tokenizers = pytest.importorskip("tokenizers")
 
 MARKED_SPACES = {

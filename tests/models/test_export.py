@@ -19,8 +19,8 @@ from jaxlayout.layout.resolver import resolve
 from jaxlayout.models import pretrained
 from tests.models import tiny
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.torch
+torch, transformers = tiny.torch_and_transformers()
 
 TOKENS = tiny.tokens(2, 16)
 

@@ -17,9 +17,10 @@ from jaxlayout.models.hub import skeleton
 from jaxlayout.models.hub.files import find_file
 from jaxlayout.run.driver import build_program, train, training_feed
 from tests import runs
+from tests.models import tiny
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.torch
+torch, transformers = tiny.torch_and_transformers()
 
 
 def their_results(name, batch):

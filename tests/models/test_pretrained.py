@@ -15,8 +15,8 @@ from jaxlayout.models import pretrained
 from jaxlayout.models.hub import weights as hub_weights
 from tests.models import tiny
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.torch
+torch, transformers = tiny.torch_and_transformers()
 safetensors = pytest.importorskip("safetensors.numpy")
 
 LLAMA = {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}

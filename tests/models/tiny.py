@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from flax import nnx
 
 from jaxlayout.losses import next_token
@@ -16,6 +17,11 @@ SCALING = {
 }
 GPT_SIZES = {"vocab_size": VOCAB, "context": 16, "width": 16, "layers": 1, "heads": 2}
 LLAMA_SIZES = {"vocab_size": VOCAB, "width": 32, "layers": 1, "heads": 4, "kv_heads": 2, "mlp_width": 24}
+
+
+def torch_and_transformers():
+    reason = "compares with transformers: pip install torch transformers"
+    return [pytest.importorskip(name, reason=reason) for name in ("torch", "transformers")]
 
 
 def build(kind, **options):
