@@ -24,8 +24,8 @@ from jaxlayout.layout.record import Layout, Leaf
 from jaxlayout.layout.resolver import resolve, warn_if_replicated
 from jaxlayout.layout.shardings import sharding, tree_shardings, with_shardings
 from jaxlayout.layout.step import StepLayout
+from jaxlayout.step.passes.gather import Weight
 from jaxlayout.step.rewrite import rewritten
-from jaxlayout.step.weights import Weight
 
 
 class Setup:

@@ -49,8 +49,8 @@ def main(argv: list[str]) -> int:
 
 
 def _peak_seconds(given: float | None, program: Any, traced: Any) -> float | None:
-    from jaxlayout.plan.flops import model_flops
     from jaxlayout.plan.hardware import peak_flops
+    from jaxlayout.trace.primitives import model_flops
 
     peak = given or peak_flops(program.mesh.devices.flat[0].device_kind)
     return peak and model_flops(traced) / (peak * program.mesh.size)

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxlayout.layout.folding import fold
-from jaxlayout.plan.dimensions import REDUCTIONS
-from jaxlayout.plan.flops import is_recomputed
 from jaxlayout.plan.hardware import Hardware
 from jaxlayout.plan.memory import Buffer, peak_buffers
 from jaxlayout.plan.network import Network
 from jaxlayout.plan.partition import Shard, Share, partition
-from jaxlayout.plan.specs import parts
 from jaxlayout.plan.step import TracedStep
 from jaxlayout.step.placement import Arrangement
+from jaxlayout.trace.dimensions import REDUCTIONS
+from jaxlayout.trace.primitives import is_recomputed
+from jaxlayout.trace.splits import parts
 
 HEADROOM = 0.85
 """The share of capacity below which an estimate that is 15% too low still fits."""

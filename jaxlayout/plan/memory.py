@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from jaxlayout.plan.dimensions import REDUCTIONS
-from jaxlayout.plan.graph import Loop
 from jaxlayout.plan.partition import COLLECTIVES, Shard, Share, Work
+from jaxlayout.trace.dimensions import REDUCTIONS
+from jaxlayout.trace.graph import Loop
 
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
 _STORED = {*_PRODUCTS, *REDUCTIONS, *COLLECTIVES, "gather", "sort", "top_k", "cumsum", "barrier"}

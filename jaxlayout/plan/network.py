@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxlayout.config.schema import MeshConfig
 from jaxlayout.plan.hardware import Hardware
-from jaxlayout.plan.specs import Factor, factors_of, parts
+from jaxlayout.trace.splits import Factor, factors_of, parts
 
 
 class _Place(NamedTuple):

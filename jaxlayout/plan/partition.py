@@ -4,9 +4,9 @@ import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
-from jaxlayout.plan.flops import op_flops
-from jaxlayout.plan.graph import Loop, Op, Value
-from jaxlayout.plan.specs import Factor, Specs, Split, parts, reshaped
+from jaxlayout.trace.graph import Loop, Op, Value
+from jaxlayout.trace.primitives import op_flops
+from jaxlayout.trace.splits import Factor, Specs, Split, parts, reshaped
 
 COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all")
 

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 
 from jaxlayout.layout.mesh import abstract_mesh
-from jaxlayout.plan.graph import Op, Value, flatten_jaxpr
 from jaxlayout.plan.hardware import Hardware
-from jaxlayout.plan.specs import Specs
 from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.program import Program
+from jaxlayout.trace.graph import Op, Value, flatten_jaxpr
+from jaxlayout.trace.splits import Specs
 
 _SCORES = "BTNH,BSNH->BNTS"
 """The scope of the first product in `jax.nn.dot_product_attention`."""

@@ -15,10 +15,10 @@ from jaxlayout.errors import UserError
 from jaxlayout.layout.record import ways
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.step.hooks import Rules
+from jaxlayout.step.passes.gather import Weight, gather
 from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.rewrite import rewritten
 from jaxlayout.step.tuning import Tuning
-from jaxlayout.step.weights import Weight, gather
 
 
 class Outcome(NamedTuple):

@@ -19,9 +19,9 @@ from jax.extend import source_info_util
 from jax.sharding import AbstractMesh
 
 from jaxlayout.errors import UserError
-from jaxlayout.step.products import plain_product
-from jaxlayout.step.weights import Weight, gather, is_weight, rearranged
-from jaxlayout.trace.equations import bind, inside, opened, read, variables
+from jaxlayout.step.passes.gather import Weight, gather, is_weight, rearranged
+from jaxlayout.step.passes.plain_products import plain_product
+from jaxlayout.trace.replay import bind, inside, opened, read, variables
 
 _MARK = re.compile(r"remat\.(\w+)\.\w{8}")
 _MATMULS = ("dot_general", "conv_general_dilated", "ragged_dot_general")

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxlayout.trace import equations
+from jaxlayout.trace import replay as equations
 
 _FEW_BYTES = 16 << 20
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxlayout.plan.flops import model_flops
-from jaxlayout.plan.specs import factors_of, parts, reshaped
+from jaxlayout.trace.primitives import model_flops
+from jaxlayout.trace.splits import factors_of, parts, reshaped
 from tests.plan.plans import STACK, hardware_file, output, plan
 from tests.runs import mesh, program
 

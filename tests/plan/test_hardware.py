@@ -4,7 +4,7 @@ from jaxlayout.cli.main import main
 from jaxlayout.errors import UserError
 from jaxlayout.plan.hardware import load_hardware, peak_flops
 from jaxlayout.plan.network import Network
-from jaxlayout.plan.specs import factors_of
+from jaxlayout.trace.splits import factors_of
 from tests.plan.plans import STACK, hardware_file
 
 pytestmark = pytest.mark.core

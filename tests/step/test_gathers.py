@@ -8,9 +8,9 @@ import pytest
 
 from jaxlayout.errors import UserError
 from jaxlayout.layout.mesh import abstract_mesh
+from jaxlayout.step.passes.gather import Weight
 from jaxlayout.step.program import Program
 from jaxlayout.step.rewrite import remat_mark, rewritten
-from jaxlayout.step.weights import Weight
 from tests.adapters.test_contract import needs_equinox, sample
 from tests.runs import assert_close, first_gradient, mesh, program
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxlayout.step.products import plain_product
+from jaxlayout.step.passes.plain_products import plain_product
 
 
 @st.composite

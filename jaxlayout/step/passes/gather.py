@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh
 
 from jaxlayout.layout.record import Spec
 from jaxlayout.layout.shardings import sharding
-from jaxlayout.trace.equations import bind
+from jaxlayout.trace.replay import bind
 
 _VIEWS = ("reshape", "broadcast_in_dim", "transpose", "squeeze", "slice", "convert_element_type", "rev")
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jaxlayout.plan.graph import Op, flatten_jaxpr
+from jaxlayout.trace.graph import Op, flatten_jaxpr
 
 
 def model_flops(traced: Any) -> int:

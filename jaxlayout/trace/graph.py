@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxlayout.trace.equations import opened
+from jaxlayout.trace.replay import opened
 
 _CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
 _IDENTITIES = ("copy", "stop_gradient", "name", "optimization_barrier", "device_put")

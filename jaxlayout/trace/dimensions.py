@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
-from jaxlayout.plan.graph import Op
+from jaxlayout.trace.graph import Op
 
 Labels = tuple[Hashable, ...]
 """A name for each dimension, or None for one that a device must hold whole.

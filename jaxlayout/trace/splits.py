@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from jax.sharding import PartitionSpec
 
 from jaxlayout.layout.record import as_spec
-from jaxlayout.plan.dimensions import Labels, labels
-from jaxlayout.plan.graph import Graph, Op, Value
+from jaxlayout.trace.dimensions import Labels, labels
+from jaxlayout.trace.graph import Graph, Op, Value
 
 
 class Factor(NamedTuple):
