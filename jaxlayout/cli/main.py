@@ -23,7 +23,15 @@ ANY_CHECKPOINT = "a run folder, a checkpoint, or any Orbax checkpoint"
 
 
 class _ToStderr(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "once", False):
+            if record.getMessage() in self._said:
+                return
+            self._said.add(record.getMessage())
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 

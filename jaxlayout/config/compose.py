@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,13 +14,16 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from jaxlayout.config import misread
+from jaxlayout.config.limits import MAX_DEPTH, brackets, check_references, past_limits
 from jaxlayout.config.parse import parse, plain
-from jaxlayout.config.recipes import GROUPS, MAX_DEPTH, TARGET_NODES, options, read_recipe, shipped
+from jaxlayout.config.recipes import GROUPS, TARGET_NODES, options, read_recipe, shipped
 from jaxlayout.config.schema import FORMAT, Config, LayoutConfig, Rule
 from jaxlayout.config.validate import validate
 from jaxlayout.errors import UserError, suggestion
 
 _KEPT_BY_GROUP = {"layout": "logical", "mesh": "simulate"}
+_KEY = re.compile(r"(?!hydra\.)[\w.-]+")
 _RECIPE = re.compile(r"\+{0,2}recipe=(.*)", re.DOTALL)
 
 
@@ -62,6 +64,7 @@ def compose(overrides: Sequence[str], stored: dict[str, Any] | None = None) -> D
                 raise UserError(f"An override has a name where a list needs an index: {error}.") from None
     finally:
         GlobalHydra.instance().hydra = outer
+    check_references(OmegaConf.to_container(composed), "The config")
     _settle_axes(composed, recipe, _parsed(rest))
     return composed
 
@@ -103,6 +106,15 @@ def stage(
         elif re.fullmatch(r"layout\.\w+\.[^.]+\.\w+", group) and not override.is_delete():
             # A rule lists only the keys it uses, and editing it may bring in another.
             line = line if group.rpartition(".")[2] not in Rule.__annotations__ else f"++{line.lstrip('+')}"
+        elif (
+            override.is_delete()
+            and override.value() is None
+            and _KEY.fullmatch(group)
+            and group not in GROUPS
+        ):
+            lines.append(f"{group}=0")  # Hydra takes a key that is null or ??? for one that is not there.
+        elif not override.is_sweep_override() and type(value := override.value()) is int:
+            misread.check_number(line.partition("=")[2].strip(), cast(int, value), group)
         lines.append(line)
     for group, option in choices.items():
         _check_option(group, option)
@@ -127,7 +139,7 @@ def _check_option(group: str, option: str) -> None:
 def _parsed(overrides: Sequence[str]) -> list[Override]:
     parsed = []
     for line in overrides:
-        if max(accumulate((c in "[{(") - (c in "]})") for c in line), default=0) > MAX_DEPTH:
+        if key_of(line).count(".") + brackets(line) > MAX_DEPTH:
             raise UserError(f"An override nests past {MAX_DEPTH} levels, the limit for a config.")
         try:
             parsed.append(OverridesParser.create().parse_override(line))
@@ -140,6 +152,11 @@ def _parsed(overrides: Sequence[str]) -> list[Override]:
 
 
 def _explain(error: Exception, overrides: Sequence[str]) -> str:
+    if comma := re.match(r"Ambiguous value for argument '([^=]*)=([-+]?\d+(,\d[\d.eE+-]*)+)'", str(error)):
+        advice = misread.comma_advice(comma[2])
+        return (
+            f"{comma[1]} is {comma[2]}. {advice} For a list, type [{comma[2]}]; for a sweep, add --multirun."
+        )
     unknown = re.match(r"Could not override '([^']*)'\.\s+To append", str(error))
     if not unknown:
         cause = f" ({str(error.__cause__).splitlines()[0]})" if error.__cause__ else ""
@@ -154,10 +171,14 @@ def _explain(error: Exception, overrides: Sequence[str]) -> str:
             break
         node = node[part]
         found.append(part)
+    removing = f"~{key}" in (line.partition("=")[0] for line in overrides[before + 1 : before + 2])
     if not found and part in GROUPS:
-        return f"Cannot set {key}: the config has no {part}. Give +recipe=NAME, or {part}=NAME."
+        verb = "remove" if removing else "set"
+        return f"Cannot {verb} {key}: the config has no {part}. Give +recipe=NAME, or {part}=NAME."
     known = [".".join([*found, str(name)]) for name in node] if isinstance(node, dict) else []
     hint = suggestion(".".join([*found, part]), known)
+    if removing:
+        return f"Cannot remove '{key}': the config has no such key. {hint}".strip()
     return f"Unknown key '{key}'. {hint} To add a new key, type +{overrides[before]}."
 
 
@@ -184,6 +205,8 @@ def _validated(composed: DictConfig, only: Sequence[str] | None = None) -> Confi
         composed = OmegaConf.masked_copy(composed, list(only))
     try:
         node = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except RecursionError:
+        raise past_limits("A ${...} reference that leads back to itself") from None
     except MissingMandatoryValue as error:
         raise UserError(f"{error.full_key} has no value. Give one: {error.full_key}=...") from None
     except OmegaConfBaseException as error:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+import re
 import types
 import typing
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
+from jaxlayout.config.misread import comma_advice
 from jaxlayout.config.schema import Axes, Patterns, Positive, Rule, RuleSpec, StreamConfig, Target
 from jaxlayout.errors import UserError, suggestion
 
@@ -119,7 +121,12 @@ def _wrong(value: Any, where: str, expected: str) -> UserError:
             f"{where} must be {expected}, but is the boolean {str(value).lower()}, which is how YAML reads "
             'on, off, yes and no. Type null to switch something off, or put a name in quotes: "off".'
         )
-    return UserError(f"{where} must be {expected}, but is {'null' if value is None else repr(value)}.")
+    advice = ""
+    if isinstance(value, str) and re.fullmatch(r"[-+]?\d[\d.,eE+-]*|true|false|null", value, re.IGNORECASE):
+        advice = " " + (comma_advice(value) if "," in value else "Type it without quotes or leading zeros.")
+    return UserError(
+        f"{where} must be {expected}, but is {'null' if value is None else repr(value)}.{advice}"
+    )
 
 
 def _integer(value: Any, where: str) -> int:

@@ -9,13 +9,12 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from jaxlayout.config import limits, misread
 from jaxlayout.errors import UserError, suggestion
 
 TARGET_NODES = ("model", "loss", "data", "optimizer")
 GROUPS = ("mesh", "layout", "prng", *TARGET_NODES)
-MAX_BYTES = 1 << 20
-MAX_DEPTH = 32
-MAX_VALUES = 20_000
+_Recipe = tuple[dict[str, Any], dict[str, str]]
 
 
 def shipped(folder: str) -> Path:
@@ -29,9 +28,15 @@ def options(group: str) -> list[str]:
     return sorted(file.stem for file in folder.glob("*.yaml"))
 
 
-def read_recipe(name: str, within: tuple[Path, ...] = ()) -> tuple[dict[str, Any], dict[str, str]]:
+def read_recipe(name: str) -> _Recipe:
     """A recipe's own keys, and the groups that it chooses."""
-    file = _find(name, within)
+    return _read(_find(name, ()), (), {})
+
+
+def _read(file: Path, within: tuple[Path, ...], known: dict[Path, _Recipe]) -> _Recipe:
+    """`known` keeps a recipe that several others build on from being read again for each."""
+    if len(within) > limits.MAX_DEPTH:
+        raise limits.past_limits(f"The chain of `defaults` from {within[0]}")
     own = read_yaml(file)
     layers, choices = [], {}
     defaults = own.pop("defaults", None) or []
@@ -47,7 +52,10 @@ def read_recipe(name: str, within: tuple[Path, ...] = ()) -> tuple[dict[str, Any
                     )
                 choices[group] = str(option)
         elif entry != "_self_":
-            parent, parent_choices = read_recipe(str(entry), (*within, file))
+            other = _find(str(entry), (*within, file))
+            if other not in known:
+                known[other] = _read(other, (*within, file), known)
+            parent, parent_choices = known[other]
             layers.append(parent)
             choices = parent_choices | choices
     choices |= {group: own.pop(group) for group in GROUPS if isinstance(own.get(group), str)}
@@ -56,6 +64,7 @@ def read_recipe(name: str, within: tuple[Path, ...] = ()) -> tuple[dict[str, Any
             _check_containers(under, layer, f"{file}: ")
     if layers:
         own = cast(dict, OmegaConf.to_container(OmegaConf.merge(*layers, own)))
+        limits.check_references(own, file)
     return own, choices
 
 
@@ -63,17 +72,22 @@ def read_yaml(file: Path) -> dict[str, Any]:
     """A YAML mapping as plain data, with interpolations left as they are."""
     try:
         with file.open("rb") as stream:
-            content = stream.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
+            content = stream.read(limits.MAX_BYTES + 1)
+        if len(content) > limits.MAX_BYTES:
             raise UserError(f"{file} is over 1 MiB, the limit for a config. Is it the right file?")
-        _check_shape(content, file)
-        return cast(dict, OmegaConf.to_container(OmegaConf.load(io.BytesIO(content))))
+        limits.check_aliases(content, file)
+        misread.check_file(content, file)
+        node = cast(dict, OmegaConf.to_container(OmegaConf.load(io.BytesIO(content))))
+    except RecursionError:
+        raise limits.past_limits(file) from None
     except yaml.MarkedYAMLError as error:
         raise UserError(_explain(error, file, content)) from None
     except yaml.YAMLError as error:
         raise UserError(f"{file} is not text in UTF-8: {str(error).splitlines()[0]}. Save it so.") from None
-    except (OSError, OmegaConfBaseException) as error:
+    except (OSError, OmegaConfBaseException, ValueError, KeyError) as error:  # The last two, for `!!int x`.
         raise UserError(f"Cannot read {file}: {error}") from None
+    limits.check_references(node, file)
+    return node
 
 
 @functools.cache
@@ -107,32 +121,6 @@ def _find(name: str, within: tuple[Path, ...]) -> Path:
         raise UserError(f"The recipe {found[0]} builds on itself. Take '{name}' out of `defaults`.")
     nearby = [str(file) for file in path.parent.glob("*.y*ml")]
     raise UserError(f"No recipe or file is called '{name}'. {suggestion(name, options('recipe') + nearby)}")
-
-
-def _check_shape(content: bytes, file: Path) -> None:
-    """Refuse deep nesting and aliases that multiply, before anything is built from them."""
-    values = 0
-    anchors: dict[str | None, int] = {}
-    opened: list[tuple[str | None, int]] = []
-    for event in yaml.parse(content, Loader=yaml.SafeLoader):
-        if isinstance(event, yaml.NodeEvent) and not opened and not isinstance(event, yaml.MappingStartEvent):
-            raise UserError(f"{file} must hold `key: value` lines at its top level.")
-        if isinstance(event, yaml.AliasEvent):
-            values += anchors.get(event.anchor, 1)
-        elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, values))
-            anchors[event.anchor] = MAX_VALUES + 1  # An alias to a node that is still open never ends.
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
-            values += 1
-            anchors[anchor] = values - before
-        elif isinstance(event, yaml.ScalarEvent):
-            values += 1
-        if len(opened) > MAX_DEPTH or values > MAX_VALUES:
-            raise UserError(
-                f"{file} is past the limits for a config: {MAX_DEPTH} levels of nesting, "
-                f"and {MAX_VALUES:,} values with aliases written out."
-            )
 
 
 def _explain(error: yaml.MarkedYAMLError, file: Path, content: bytes) -> str:

@@ -11,8 +11,10 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
+from itertools import chain, repeat
 from typing import Any
 
+from jaxlayout.config.misread import check_argument
 from jaxlayout.errors import UserError, suggestion
 from jaxlayout.versions import explaining_imports
 
@@ -71,6 +73,14 @@ def bind(node: Mapping[str, Any], where: str, late: tuple[str, ...] = ()) -> fun
                 f"{where}.{key} is not an argument of {node['_target_']}. "
                 + suggestion(str(key), signature.parameters)
             )
+    parameters = signature.parameters if signature else {}
+    optax = node["_target_"].startswith("optax.")
+    for key, value in keywords.items():
+        check_argument(value, parameters.get(key), f"{where}.{key}", optax)
+    for index, (value, parameter) in enumerate(
+        zip(positional, chain(parameters.values(), repeat(None)), strict=False)
+    ):
+        check_argument(value, parameter, f"{where}._args_.{index}", optax)
     return functools.partial(function, *positional, **keywords)
 
 
