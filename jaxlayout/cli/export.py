@@ -11,7 +11,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("folder", metavar="DIR", help="the folder to write; it must be new or empty")
     arguments = parser.parse_args(argv)
 
-    from jaxlayout.checkpoint.huggingface_export import export
+    from jaxlayout.checkpoint.huggingface.export import export
 
     stored = export(arguments.checkpoint, arguments.folder)
     print(printable(f"Exported step {stored.step} to {arguments.folder}"))

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxlayout.checkpoint import huggingface_export
-from jaxlayout.checkpoint.huggingface_export import export
+from jaxlayout.checkpoint.huggingface.export import export
 from jaxlayout.checkpoint.save import Saver
 from jaxlayout.cli.export import main
 from jaxlayout.config.schema import LayoutConfig
@@ -46,7 +45,7 @@ def checkpoint(folder, built, change=lambda arrays: arrays, **run):
     ],
 )
 def test_transformers_gives_the_same_logits(tmp_path, monkeypatch, kind, options):
-    monkeypatch.setattr(huggingface_export, "FILE_BYTES", 20_000)
+    monkeypatch.setattr("jaxlayout.checkpoint.huggingface.export.FILE_BYTES", 20_000)
     model = tiny.build(kind, **options)
     assert main([checkpoint(tmp_path, model), str(tmp_path / "out")]) == 0
     theirs, info = transformers.AutoModelForCausalLM.from_pretrained(

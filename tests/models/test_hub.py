@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 from jaxlayout.checkpoint.huggingface import load_weights
-from jaxlayout.checkpoint.huggingface_export import export
+from jaxlayout.checkpoint.huggingface.export import export
 from jaxlayout.checkpoint.restore import restore
 from jaxlayout.checkpoint.stored import open_checkpoint
 from jaxlayout.config.compose import load_config

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxlayout.checkpoint import storage
-from jaxlayout.checkpoint.huggingface_tokenizer import write_tokenizer
+from jaxlayout.checkpoint.huggingface.tokenizer import write_tokenizer
 from jaxlayout.checkpoint.reader import Reader
 from jaxlayout.checkpoint.stored import Stored, open_checkpoint
 from jaxlayout.errors import UserError
