@@ -13,7 +13,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from jaxlayout.config.compose import key_of, load_config, split_recipe, stage
 from jaxlayout.config.recipes import options, shipped
 from jaxlayout.errors import log
-from jaxlayout.run.signals import on_signals
+from jaxlayout.run.stopping import on_signals
 
 
 def run_hydra(overrides: list[str], flags: list[str]) -> int:

@@ -8,8 +8,8 @@ from omegaconf import OmegaConf
 
 from jaxlayout.config.compose import compose, load_config
 from jaxlayout.errors import UserError
+from jaxlayout.run.shutdown import supervised
 from jaxlayout.run.stopping import Stopped
-from jaxlayout.run.supervision import supervised
 
 
 def main(argv: list[str]) -> int:
@@ -38,8 +38,8 @@ def main(argv: list[str]) -> int:
     config = load_config(overrides=options.overrides)
     try:
         with supervised(config) as stop:
-            from jaxlayout.run.compilation_cache import keep_compiled_programs
             from jaxlayout.run.driver import train
+            from jaxlayout.run.process_settings import keep_compiled_programs
 
             keep_compiled_programs()
             train(config, stop, functools.partial(_peak_seconds, config.watch.peak_flops))

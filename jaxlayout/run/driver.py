@@ -15,17 +15,17 @@ from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError, printable
 from jaxlayout.layout.mesh import build_mesh, format_mesh
 from jaxlayout.layout.shardings import as_placed
-from jaxlayout.run import host, identity
+from jaxlayout.run import identity, process_settings
 from jaxlayout.run.checkpoints import Checkpoints
 from jaxlayout.run.claim import Claim
 from jaxlayout.run.evaluation import Evaluation
 from jaxlayout.run.feed import Feed
 from jaxlayout.run.loop import Loop, due
-from jaxlayout.run.profiling import Profile
+from jaxlayout.run.reporters import Profile
 from jaxlayout.run.run_folder import RunFolder, default_run_dir
 from jaxlayout.run.start import Start, find_start
 from jaxlayout.run.stopping import Stop, Stopped
-from jaxlayout.run.watching import Watchers, check_watch, work_per_step
+from jaxlayout.run.watchers import Watchers, check_watch, work_per_step
 from jaxlayout.sizes import format_bytes
 from jaxlayout.step.blueprint import Blueprint, require_nodes
 from jaxlayout.step.placement import Arrangement, arrange
@@ -54,7 +54,7 @@ def training_feed(program: Program) -> Feed:
 def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = lambda *_: None) -> str:
     """Train as the config says, and return the run's folder. Raises `Stopped` if `stop` ends it early."""
     require_nodes(config)
-    host.run_steps_inline()
+    process_settings.run_steps_inline()
     joining.join(config)
     require_same_config(config)
     run, stop = RunFolder(on_first(lambda: config.run_dir or default_run_dir())), stop or Stop()
@@ -102,7 +102,7 @@ def _train(
     _say(f"{'Resuming' if start.resumed else 'Starting'} {run.path} at step {step}.")
     update = (update or program.compile(traced)) if step < steps else None
     if is_cpu(program.mesh):
-        host.keep_freed_memory()
+        process_settings.keep_freed_memory()
     layout = as_placed(program.arrangement.layout, start.state)
     work = work_per_step(config, program.blueprint.task.fields, peak_seconds(program, traced))
 

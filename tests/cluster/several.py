@@ -34,7 +34,7 @@ seen = {
     "own_loop": [setup.mesh.size, step, float(restored["params"]["w"].sum())],
     "differing": refusal(f"prng.seed={me}", f"optimizer.learning_rate=0.{me + 1}", "run_dir=refused"),
     "reordered": refusal(*[f"+mesh.axes.{axis}=1" for axis in ("ab", "ba")[me]], "run_dir=refused"),
-    "other_data": refusal("data._target_=tests.cluster.probes.longer_on_process_1", "run_dir=refused"),
+    "other_data": refusal("data._target_=tests.run.probes.longer_on_process_1", "run_dir=refused"),
 }
 with open(f"seen.{me}", "w") as file:
     json.dump(seen, file)

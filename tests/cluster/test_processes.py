@@ -8,9 +8,9 @@ import pytest
 from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.verification import verify
 from tests import runs
-from tests.cluster import probes
-from tests.cluster.conftest import RUN
 from tests.cluster.launch import RECIPE, TRAIN, Job, free_port, keys
+from tests.run import probes
+from tests.run.conftest import RUN
 
 TENSOR = '+layout.params.up={match: "**/up/kernel", spec: [fsdp, tensor]}'
 FINETUNE = (

@@ -9,13 +9,13 @@ from jaxlayout.cli.main import main
 from jaxlayout.config.compose import load_config
 from jaxlayout.errors import UserError
 from jaxlayout.layout.record import Leaf
-from jaxlayout.run.watching import work_per_step
+from jaxlayout.run.watchers import work_per_step
 from jaxlayout.step.program import Program
 from tests import runs
-from tests.cluster import probes
 from tests.cluster.launch import RECIPE
+from tests.run import probes
 
-TRACKED = "+watch.trackers.probe={_target_: tests.cluster.probes.Tracker, name: mine}"
+TRACKED = "+watch.trackers.probe={_target_: tests.run.probes.Tracker, name: mine}"
 
 
 def test_tensorboard_reads_each_step_once_after_a_resume(tmp_path):
@@ -85,7 +85,7 @@ def test_tokens_are_counted_where_the_inputs_are_ids():
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("+watch.trackers.a._target_=tests.cluster.probes.Trakcer", "Did you mean 'Tracker'"),
+        ("+watch.trackers.a._target_=tests.run.probes.Trakcer", "Did you mean 'Tracker'"),
         ("+watch.trackers.a._target_=builtins.dict", "has no `log`"),
         ("watch.profile.first=5", "past train.steps=4"),
         ("watch.profile.last=2", "first must be from 1 to 2"),

@@ -9,11 +9,11 @@ from jaxlayout.config.compose import load_config
 from jaxlayout.run.driver import train
 from jaxlayout.run.stopping import Stop, Stopped
 from tests import runs
-from tests.cluster import probes
-from tests.cluster.conftest import RUN
 from tests.cluster.launch import RECIPE, TRAIN, Job
+from tests.run import probes
+from tests.run.conftest import RUN
 
-HOOKED = (*RUN, probes.data("hooked"), "+watch.trackers.probe._target_=tests.cluster.probes.Tracker")
+HOOKED = (*RUN, probes.data("hooked"), "+watch.trackers.probe._target_=tests.run.probes.Tracker")
 
 
 def stop_at(moment, run):

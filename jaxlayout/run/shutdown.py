@@ -18,8 +18,7 @@ from typing import Any, NoReturn
 
 from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError, log, printable
-from jaxlayout.run.signals import on_signals
-from jaxlayout.run.stopping import Stop, Stopped
+from jaxlayout.run.stopping import Stop, Stopped, on_signals
 
 _FOREVER_MS = 10 * 365 * 86_400_000
 _numbers = itertools.count()

@@ -12,9 +12,8 @@ from jaxlayout.config.parse import plain
 from jaxlayout.config.schema import Config, WatchConfig
 from jaxlayout.errors import UserError
 from jaxlayout.layout.record import Leaf
-from jaxlayout.run.progress import Progress
+from jaxlayout.run.reporters import Progress, Scalars, require_tensorboard
 from jaxlayout.run.run_folder import RunFolder
-from jaxlayout.run.tensorboard import Scalars, require_tensorboard
 
 
 def check_watch(watch: WatchConfig, run_dir: storage.PathLike) -> None:

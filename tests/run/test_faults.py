@@ -9,14 +9,14 @@ from jaxlayout.checkpoint import folder, storage
 from jaxlayout.checkpoint.verification import verify
 from jaxlayout.checkpoint.writer import Writer
 from jaxlayout.errors import UserError
-from jaxlayout.run import claim, run_folder, watching
+from jaxlayout.run import claim, run_folder, watchers
 from jaxlayout.step.program import Program
 from tests import runs
-from tests.cluster import probes
-from tests.cluster.conftest import RUN
+from tests.run import probes
+from tests.run.conftest import RUN
 from tests.samples import regression
 
-TRACKED = "+watch.trackers.probe._target_=tests.cluster.probes.Tracker"
+TRACKED = "+watch.trackers.probe._target_=tests.run.probes.Tracker"
 
 
 def contents(root):
@@ -162,7 +162,7 @@ def greedy_loss(model, batch, *, keys, train):
 @pytest.mark.core
 def test_running_out_of_memory_points_to_plan(tmp_path):
     with pytest.raises(UserError, match="(?s)ran out of memory.*jaxlayout plan"):
-        runs.run(tmp_path, "model.layers=1", "loss._target_=tests.cluster.test_faults.greedy_loss")
+        runs.run(tmp_path, "model.layers=1", "loss._target_=tests.run.test_faults.greedy_loss")
 
 
 def test_a_store_with_no_append_lock_or_rename(begun, monkeypatch, caplog, assert_undisturbed):
@@ -172,7 +172,7 @@ def test_a_store_with_no_append_lock_or_rename(begun, monkeypatch, caplog, asser
         absolute = staticmethod(storage.absolute)
         is_local = staticmethod(lambda _: False)
 
-    for module in (claim, run_folder, watching):
+    for module in (claim, run_folder, watchers):
         monkeypatch.setattr(module, "storage", Remote)
     with pytest.raises(UserError, match="need a local disk"):
         runs.run(begun, *RUN, "watch.profile.first=5")
