@@ -42,7 +42,7 @@ class Setup:
                 "layout.activations, layout.remat and train.ensemble need `jaxlayout train`. "
                 "In your own loop, use jax.lax.with_sharding_constraint, jax.checkpoint or jax.vmap."
             )
-        joining.join(config)
+        joining.join(config.distributed, config.mesh.simulate)
         require_same_config(config)
         self.mesh = build_mesh(config.mesh)
         self._step = StepLayout(config.layout, dict(self.mesh.shape), config.train)

@@ -7,20 +7,20 @@ from concurrent.futures import Future
 
 import jax
 
-from jaxlayout.config.schema import Config, DistributedConfig
+from jaxlayout.config.schema import DistributedConfig
 from jaxlayout.errors import UserError, log
 from jaxlayout.layout.mesh import simulate_devices
 
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 
 
-def join(config: Config) -> None:
+def join(config: DistributedConfig, simulate: int | None = None) -> None:
     """Wait for the other processes, if `distributed` names any. This must precede any use of a device."""
-    if config.mesh.simulate:
-        simulate_devices(config.mesh.simulate)
-    if config.distributed.given and not jax.distributed.is_initialized():
-        _check_keys(config.distributed)
-        _initialize(config.distributed)
+    if simulate:
+        simulate_devices(simulate)
+    if config.given and not jax.distributed.is_initialized():
+        _check_keys(config)
+        _initialize(config)
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise UserError(
             f"These devices span {jax.process_count()} hosts, which must be joined to save a checkpoint. "

@@ -1,6 +1,7 @@
 """A run's saves. Old checkpoints go once a newer one is whole and has given a finite loss."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -9,15 +10,16 @@ from etils import epath
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.save import Saver
+from jaxlayout.config.schema import CheckpointConfig
 from jaxlayout.step.placement import Arrangement
 
 
-class Checkpoints:
+class Checkpoints(AbstractContextManager):
     def __init__(
-        self, arrangement: Arrangement, run_dir: epath.Path, run: dict[str, Any], keep: int | None
+        self, arrangement: Arrangement, run_dir: epath.Path, run: dict[str, Any], config: CheckpointConfig
     ) -> None:
         self._layout, self._blueprint, self._run_dir = arrangement.layout, arrangement.blueprint, run_dir
-        self._run, self._keep = run, keep
+        self._run, self._keep, self.every = run, config.keep, config.every
         self._saver, self._pool = Saver(), ThreadPoolExecutor(1, thread_name_prefix="jaxlayout-prune")
         self._settling: Future[None] | None = None
         self._on_trial = True
@@ -53,7 +55,7 @@ class Checkpoints:
         self.wait()
         return max(folder.steps(self._run_dir), default=None)
 
-    def close(self) -> None:
+    def __exit__(self, *_: object) -> None:
         with self._pool:
             self.wait()
 

@@ -11,6 +11,7 @@ import numpy as np
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.data.batches import Batches
 from jaxlayout.errors import UserError
+from jaxlayout.step.program import Program
 
 T = TypeVar("T")
 _AHEAD = 2
@@ -50,6 +51,11 @@ class Feed:
             return rows[(self._row[index[:places]], *index[places:])]
 
         return jax.make_array_from_callback(target.shape, target.sharding, shard, target.dtype)
+
+
+def training_feed(program: Program) -> Feed:
+    blueprint = program.blueprint
+    return Feed(blueprint.data.train, program.abstract_batch(), blueprint.task.model.vocab_size)
 
 
 def check_token_ids(fields: Mapping[str, np.ndarray], examples: np.ndarray, vocab_size: int) -> None:

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxlayout import prng
+from jaxlayout.config.differences import differences
 from jaxlayout.config.parse import plain
 from jaxlayout.config.recipes import TARGET_NODES
 from jaxlayout.config.schema import Config
 from jaxlayout.step.blueprint import Blueprint
 
 _AFFECT_RESULTS = ("accumulate", "clip_norm", "freeze", "compute_dtype", "matmul_precision", "per_example")
-_ABSENT = "absent"
 
 
 def describe(config: Config, blueprint: Blueprint) -> dict[str, Any]:
@@ -55,15 +55,5 @@ def other_changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str
     return _differences(settings(stored), settings(now))
 
 
-def _differences(before: Any, after: Any, key: str = "") -> list[str]:
-    if isinstance(before, Mapping) and isinstance(after, Mapping):
-        old, new = ({str(name): item for name, item in side.items()} for side in (before, after))
-        return [
-            line
-            for name in old | new
-            for line in _differences(
-                old.get(name, _ABSENT), new.get(name, _ABSENT), f"{key}.{name}" if key else name
-            )
-        ]
-    shown = ("null" if value is None else value for value in (before, after))
-    return [] if before == after else ["{} was {}, and is now {}".format(key, *shown)]
+def _differences(before: Any, after: Any) -> list[str]:
+    return [f"{key} was {old}, and is now {new}" for key, old, new in differences(before, after)]

@@ -1,9 +1,8 @@
-"""The training loop. It launches step n, and only then reads the metrics of step n - 1."""
+"""The training loop. It launches step n, and only then waits for the metrics of step n - 1."""
 
 import contextlib
-import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,94 +10,99 @@ import jax
 import numpy as np
 
 from jaxlayout.adapters.interface import Arrays
-from jaxlayout.config.schema import Config
+from jaxlayout.config.schema import TrainConfig
 from jaxlayout.errors import UserError, log
 from jaxlayout.run.checkpoints import Checkpoints
 from jaxlayout.run.evaluation import Evaluation
 from jaxlayout.run.feed import Feed, prefetched
-from jaxlayout.run.reporters import Profile
+from jaxlayout.run.start import Start
 from jaxlayout.run.stopping import Stop
 from jaxlayout.run.watchers import Watchers
 from jaxlayout.step.program import Program
 
+Update = Callable[[Arrays, jax.Array, Arrays], tuple[Arrays, jax.Array, Arrays]]
+
 
 @dataclass
 class Loop:
-    config: Config
     program: Program
     feed: Feed
     evaluate: Evaluation
     checkpoints: Checkpoints
     watchers: Watchers
     stop: Stop
+    has_logged: bool
+    """A run's first step is logged, whatever `train.log_every` is."""
 
-    def __post_init__(self) -> None:
+    def run(self, update: Update | None, start: Start, owed: bool) -> int:
+        """Returns the step at which it stopped and saved. `owed` is an evaluation that was cut short."""
+        self._train, self._clock = self.program.arrangement.step.train, StepClock(start.step)
+        self._state, self._step, self._done = start.state, start.step, self.program.counter(start.step)
+        self._unread: tuple[int, Arrays] | None = None
         self._diverged: set[int] = set()
+        if owed and (values := self.evaluate(self._state, self._done)):
+            self.watchers.log(self._step, values)
+        if update and not self.stop.signal:
+            self._take_steps(update)
+        elif not start.resumed:
+            self._pause({}, saving=True)
+        self.checkpoints.vouch()
+        return self._step
 
-    def train(self, update: jax.stages.Compiled, state: Arrays, start: int, profile: Profile) -> int:
-        """Returns the step at which it stopped and saved."""
-        train, stop = self.config.train, self.stop
-        done, self._clock = self.program.counter(start), StepClock(start)
-        unread: tuple[int, Arrays] | None = None
-        with contextlib.closing(prefetched(self.feed.step, range(start, train.steps))) as batches:
-            for step, batch in enumerate(batches, start + 1):
-                if step == profile.first:
-                    jax.block_until_ready(done)
-                    with self._clock.paused():
-                        profile.start()
-                state, done, metrics = update(state, done, batch)
-                if unread:
-                    self._report(*unread)
-                unread = step, metrics
-                last = step == train.steps
-                evaluating = last or due(step, train.eval_every)
-                saving = last or stop.reached() or due(step, self.config.checkpoint.every)
-                if not (evaluating or saving or step == profile.last):
-                    if self.program.mesh.size == 1 and metrics["loss"].is_ready():
-                        # The step ran inline, so waiting for the next would charge its time to this one.
-                        self._report(*unread)
-                        unread = None
+    def _take_steps(self, update: Update) -> None:
+        steps = range(self._step, self._train.steps)
+        with contextlib.closing(prefetched(self.feed.step, steps)) as batches:
+            while self._step < steps.stop and not self.stop.signal:
+                self._state, self._done, metrics = update(self._state, self._done, next(batches))
+                self._step = step = self._step + 1
+                self._report()
+                saving = step == steps.stop or self.stop.reached() or due(step, self.checkpoints.every)
+                if saving or evaluates(self._train, step) or self.watchers.pausing_at(step):
+                    self._pause(self._read(step, metrics), saving)
                     continue
-                self._report(*unread, (state, done) if evaluating else None)
-                unread = None
-                jax.block_until_ready(done)
-                with self._clock.paused():
-                    if step == profile.last:
-                        profile.close()
-                    if saving or stop.signal:
-                        self._save(state, step)
-                if stop.signal:
-                    return step
-        return train.steps
+                self._unread = step, metrics
+                if metrics["loss"].is_ready():  # Or the next step's time would be charged to this one.
+                    self._report()
 
-    def evaluate_and_save(self, state: Arrays, step: int) -> None:
-        """All that a run with no step to take does."""
-        self.watchers.log(metrics_line(step, self.evaluate(state, self.program.counter(step))))
-        self._save(state, step)
+    def _report(self) -> None:
+        if self._unread:
+            (step, metrics), self._unread = self._unread, None
+            if values := self._read(step, metrics):
+                self.watchers.log(step, values)
 
-    def complete_evaluation(self, state: Arrays, step: int) -> None:
-        """Makes up for the evaluation that a signal cut short."""
-        if values := self.evaluate(state, self.program.counter(step)):
-            self.watchers.log(metrics_line(step, values), amending=True)
-
-    def _report(
-        self, step: int, metrics: Arrays, to_evaluate: tuple[Arrays, jax.Array] | None = None
-    ) -> None:
+    def _read(self, step: int, metrics: Arrays) -> dict[str, Any]:
+        """Waits for that step. Gives the values of its line, if it is to have one."""
         self._check_finite(step, np.isfinite(np.asarray(metrics["loss"])), "The loss is not finite at")
         self.checkpoints.vouch()
         self.checkpoints.poll()
         self.watchers.advance(step)
-        if not (to_evaluate or due(step, self.config.train.log_every) or self.watchers.awaits_first_line):
-            return
-        values: dict[str, Any] = {**metrics, "seconds_per_step": self._clock.seconds_per_step(step)}
-        if to_evaluate:
-            with self._clock.paused():
-                values |= self.evaluate(*to_evaluate)
-        self.watchers.log(metrics_line(step, values))
+        if self.has_logged and not evaluates(self._train, step) and not due(step, self._train.log_every):
+            return {}
+        self.has_logged = True
+        return {**metrics, "seconds_per_step": self._clock.seconds_per_step(step)}
+
+    def _pause(self, values: dict[str, Any], saving: bool) -> None:
+        """All that needs the state itself, which the next step will use up."""
+        step, evaluating = self._step, evaluates(self._train, self._step)
+        jax.block_until_ready(self._done)
+        with self._clock.paused():
+            if evaluating:
+                values |= self.evaluate(self._state, self._done)
+            for watcher in self.watchers.pausing_at(step):
+                values |= watcher.pause(step, self._state)
+            if values or evaluating:
+                self.watchers.log(step, values)
+            if saving or self.stop.signal:
+                self._save()
+
+    def _save(self) -> None:
+        # A step's loss is taken before its update, so a finite loss does not vouch for the parameters.
+        finite = np.asarray(self.program.all_finite(self._state))
+        self._check_finite(self._step, finite, "The parameters are not finite after")
+        self.watchers.sync()
+        self.checkpoints.save(self._state, self._step)
 
     def _check_finite(self, step: int, finite: np.ndarray, problem: str) -> None:
-        if finite.all():
-            return
         if not finite.any():
             saved = self.checkpoints.latest()
             kept = "" if saved is None else f"The checkpoint of step {saved} is kept. "
@@ -110,29 +114,13 @@ class Loop:
             log.warning(f"{problem} step {step} for member {member}. The other members go on.")
             self._diverged.add(member)
 
-    def _save(self, state: Arrays, step: int) -> None:
-        # A step's loss is taken before its update, so a finite loss does not vouch for the parameters.
-        self._check_finite(
-            step, np.asarray(self.program.all_finite(state)), "The parameters are not finite after"
-        )
-        self.watchers.sync()
-        self.checkpoints.save(state, step)
-
 
 def due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
-def metrics_line(step: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Plain JSON. An ensemble's metric becomes `member_NAME`, and `NAME` the mean of the finite members."""
-    line: dict[str, Any] = {"step": step}
-    for name in sorted(metrics, key=lambda name: name != "loss"):
-        value = np.asarray(metrics[name], np.float64)
-        finite = value[np.isfinite(value)]
-        line[name] = float(finite.mean()) if finite.size else None
-        if value.ndim:
-            line[f"member_{name}"] = [item if math.isfinite(item) else None for item in value.tolist()]
-    return line
+def evaluates(train: TrainConfig, step: int) -> bool:
+    return step == train.steps or due(step, train.eval_every)
 
 
 class StepClock:

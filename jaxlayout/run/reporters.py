@@ -1,132 +1,239 @@
-"""What a run tells the terminal, TensorBoard and the profiler."""
+"""The built-in watchers: metrics.jsonl, the terminal, TensorBoard, the user's trackers and the profiler."""
 
 import datetime
+import functools
+import importlib.util
+import math
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 from etils import epath
 
-from jaxlayout.config.schema import ProfileConfig
+from jaxlayout.adapters.interface import Arrays
+from jaxlayout.checkpoint import storage
+from jaxlayout.config import targets
+from jaxlayout.config.parse import plain
+from jaxlayout.config.schema import Config, ProfileConfig, WatchConfig
 from jaxlayout.errors import UserError, log, printable
+from jaxlayout.layout.mesh import format_mesh
 from jaxlayout.run.claim import writing
+from jaxlayout.run.run_folder import RunFolder
+from jaxlayout.run.start import Start
+from jaxlayout.run.watchers import Line, Watcher
+from jaxlayout.sizes import format_bytes
+from jaxlayout.step.placement import Arrangement
+
+_FLUSH_SECONDS = 5
 
 
-class Progress:
+def check(watch: WatchConfig, run_dir: storage.PathLike) -> None:
+    if not storage.is_local(run_dir) and (watch.tensorboard or watch.profile.first):
+        raise UserError(
+            f"watch.tensorboard and watch.profile need a local disk, which {run_dir} is not. "
+            "Switch them off, or send the metrics elsewhere with watch.trackers."
+        )
+    if watch.tensorboard and not importlib.util.find_spec("tensorboardX"):
+        raise UserError(
+            "watch.tensorboard needs tensorboardX. Install it with: pip install 'jaxlayout[tensorboard]'"
+        )
+    _bound_trackers(watch)
+
+
+def of(config: Config, run: RunFolder, start: Start) -> Iterator[Watcher]:
+    """This process's watchers. Making them writes nothing."""
+    yield Profile(config.watch.profile, run.path / "profile", start.step)
+    if jax.process_index() == 0:
+        resumed_at = start.step if start.resumed else -1
+        yield MetricsFile(run, resumed_at)
+        yield Terminal(start.step, config.train.steps)
+        if config.watch.tensorboard:
+            yield TensorBoard(run.path / "tensorboard", resumed_at)
+        offered = {"run_dir": str(run.path), "config": plain(config), "step": start.step}
+        for where, bound in _bound_trackers(config.watch).items():
+            yield Tracker(bound, where, offered)
+
+
+def say(text: str) -> None:
+    if jax.process_index() == 0:
+        print(printable(text), flush=True)
+
+
+def summary(arrangement: Arrangement) -> str:
+    layout, source = arrangement.layout, arrangement.blueprint.data.source
+    count = sum(math.prod(array.shape) for array in layout.arrays.values() if array.group == "params")
+    axes = format_mesh(layout.mesh) or "one device"
+    held = format_bytes(sum(layout.bytes_per_device().values()))
+    lines = [f"{count:,} parameters on {axes}, with {held} of state a device."]
+    if type(source).__module__.startswith("jaxlayout.") and getattr(source, "summary", None):
+        lines.append(source.summary)
+    return "\n".join(lines)
+
+
+class MetricsFile(Watcher):
+    def __init__(self, run: RunFolder, written_until: int) -> None:
+        self._run, self._written_until = run, written_until
+
+    def log(self, line: Line, rates: Mapping[str, float]) -> None:
+        (self._run.amend if line["step"] <= self._written_until else self._run.log)(line)
+
+    def sync(self) -> None:
+        self._run.sync()
+
+    def close(self) -> None:
+        self._run.flush()
+
+
+class Terminal(Watcher):
+    """A bar on a terminal, and plain lines elsewhere."""
+
     def __init__(self, start: int, steps: int) -> None:
-        self._steps = steps
-        self._bar = None
+        self._start, self._steps = start, steps
+        self._bar: Any = None
+
+    def open(self) -> None:
         if sys.stdout.isatty():
             from rich import progress
 
-            columns = (
-                "step {task.completed}/{task.total}",
-                progress.BarColumn(),
-                progress.TextColumn("{task.description}", markup=False),
+            described = progress.TextColumn("{task.description}", markup=False)
+            self._bar = progress.Progress(
+                "step {task.completed}/{task.total}", progress.BarColumn(), described
             )
-            self._bar = progress.Progress(*columns)
-            self._task = self._bar.add_task("", total=steps, completed=start)
+            self._task = self._bar.add_task("", total=self._steps, completed=self._start)
             self._bar.start()
 
     def advance(self, step: int) -> None:
         if self._bar:
             self._bar.update(self._task, completed=step)
 
-    def show(self, line: dict[str, Any]) -> None:
-        parts = [f"loss {_number(line['loss'])}"] if "loss" in line else []
-        if seconds := line.get("seconds_per_step"):
-            left = datetime.timedelta(seconds=round(seconds * (self._steps - line["step"])))
-            tokens = line.get("tokens_per_second")
-            parts += [
-                f"{tokens:,.0f} tokens/s" if tokens else f"{line['examples_per_second']:,.1f} examples/s"
-            ]
-            parts += [f"{line['mfu']:.1%} MFU"] if "mfu" in line else []
-            parts += [f"{left} left"]
-        if self._bar:
-            self._bar.update(self._task, description="  ".join(parts))
+    def log(self, line: Line, rates: Mapping[str, float]) -> None:
+        trained = [f"loss {_number(line['loss'])}"] if "loss" in line else []
         evaluated = [f"{name} {_number(value)}" for name, value in line.items() if name.startswith("eval_")]
-        if evaluated or not self._bar:
-            self.say("  ".join([f"step {line['step']}/{self._steps}", *parts[:1], *evaluated, *parts[1:]]))
-
-    def say(self, text: str) -> None:
+        speed = []
+        if rates:
+            left = datetime.timedelta(seconds=round(line["seconds_per_step"] * (self._steps - line["step"])))
+            tokens, examples = rates.get("tokens_per_second"), rates["examples_per_second"]
+            speed = [f"{tokens:,.0f} tokens/s" if tokens else f"{examples:,.1f} examples/s"]
+            speed += [f"{rates['mfu']:.1%} MFU"] if "mfu" in rates else []
+            speed += [f"{left} left"]
+        text = "  ".join([f"step {line['step']}/{self._steps}", *trained, *evaluated, *speed])
         if self._bar:
-            self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False)
+            self._bar.update(self._task, description=printable("  ".join(trained + speed)))
+            if evaluated:
+                self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False)
         else:
-            print(printable(text), flush=True)
+            say(text)
 
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
 
 
-def _number(value: float | None) -> str:
-    return "not finite" if value is None else f"{value:.4f}" if 1e-2 <= abs(value) < 1e5 else f"{value:.3e}"
-
-
-_FLUSH_SECONDS = 5
-
-
-def require_tensorboard() -> None:
-    try:
-        import tensorboardX  # noqa: F401
-    except ModuleNotFoundError:
-        raise UserError(
-            "watch.tensorboard needs tensorboardX. Install it with: pip install 'jaxlayout[tensorboard]'"
-        ) from None
-
-
-class Scalars:
+class TensorBoard(Watcher):
     """Unlike `SummaryWriter` it has no queue, so what precedes a checkpoint is on disk before that is."""
 
-    def __init__(self, folder: epath.Path, valid_until: int | None) -> None:
+    def __init__(self, folder: epath.Path, valid_until: int) -> None:
+        self._folder, self._valid_until, self._flushed_at = folder, valid_until, 0.0
+        self._writer: Any = None
+
+    def open(self) -> None:
         from tensorboardX.event_file_writer import EventsWriter
-        from tensorboardX.proto.event_pb2 import Event, SessionLog
+        from tensorboardX.proto.event_pb2 import SessionLog
 
-        self._folder, self._event, self._flushed_at = folder, Event, 0.0
-        with writing(folder):
-            folder.mkdir(exist_ok=True)
-            self._writer = EventsWriter(str(folder / "events"), f".{time.time_ns()}")
+        with writing(self._folder):
+            self._folder.mkdir(exist_ok=True)
+            self._writer = EventsWriter(str(self._folder / "events"), f".{time.time_ns()}")
         # Tells the reader to forget what an earlier attempt logged from this step on.
-        self._write(0 if valid_until is None else valid_until + 1, session_log={"status": SessionLog.START})
+        self._write(self._valid_until + 1, session_log={"status": SessionLog.START})
 
-    def log(self, values: Mapping[str, float], step: int) -> None:
-        self._write(step, summary={"value": [{"tag": k, "simple_value": v} for k, v in values.items()]})
+    def log(self, line: Line, rates: Mapping[str, float]) -> None:
+        values = [{"tag": name, "simple_value": value} for name, value in _scalars({**line, **rates}).items()]
+        self._write(line["step"], summary={"value": values})
         if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
-            self.flush()
+            self.sync()
 
-    def flush(self) -> None:
+    def sync(self) -> None:
         with writing(self._folder):
             self._writer.flush()
         self._flushed_at = time.monotonic()
 
     def close(self) -> None:
-        with writing(self._folder):
-            self._writer.close()
+        if self._writer:
+            with writing(self._folder):
+                self._writer.close()
 
     def _write(self, step: int, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
         with writing(self._folder):
-            self._writer.write_event(self._event(wall_time=time.time(), step=step, **content))
+            self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
 
 
-class Profile:
-    """Every process pauses at the same two steps, and process 0 traces between them."""
+class Tracker(Watcher):
+    def __init__(self, bound: functools.partial, where: str, offered: Mapping[str, Any]) -> None:
+        wanted = [key for key in offered if targets.accepts(bound.func, key) and key not in bound.keywords]
+        self._tracker = targets.call(bound, where, **{key: offered[key] for key in wanted})
+        if not callable(getattr(self._tracker, "log", None)):
+            raise UserError(
+                f"{where}._target_ returned a {type(self._tracker).__name__}, which has no `log`. "
+                "Return an object with the method log(values, step)."
+            )
 
-    def __init__(self, config: ProfileConfig, run_dir: epath.Path, start: int) -> None:
-        self.last = config.last or config.first or 0
-        self.first = max(config.first or 0, start + 1) if start < self.last else 0
-        self._folder, self._tracing = run_dir / "profile", False
-        if 0 < self.last <= start:
-            log.warning(f"watch.profile ends at step {self.last}, which is done, so nothing is traced.")
+    def log(self, line: Line, rates: Mapping[str, float]) -> None:
+        self._tracker.log(_scalars({**line, **rates}), step=line["step"])
 
-    def start(self) -> None:
+    def close(self) -> None:
+        if end := getattr(self._tracker, "close", None) or getattr(self._tracker, "finish", None):
+            end()
+
+
+class Profile(Watcher):
+    """Every process pauses after the same two steps, and process 0 traces between them."""
+
+    def __init__(self, config: ProfileConfig, folder: epath.Path, start: int) -> None:
+        self._before, self._last = (config.first or 1) - 1, config.last or config.first or 0
+        self._folder, self._start, self._tracing = folder, start, False
+        if 0 < self._last <= start:
+            log.warning(f"watch.profile ends at step {self._last}, which is done, so nothing is traced.")
+
+    def open(self) -> None:
+        if self._before <= self._start < self._last:
+            self._trace()
+
+    def pauses_at(self, step: int) -> bool:
+        return step > self._start and step in (self._before, self._last)
+
+    def pause(self, step: int, state: Arrays) -> Line:
         if jax.process_index() == 0:
-            jax.profiler.start_trace(str(self._folder))
-            self._tracing = True
+            (self._trace if step == self._before else self.close)()
+        return {}
 
     def close(self) -> None:
         if self._tracing:
             self._tracing = False
             jax.profiler.stop_trace()
             log.info(f"Wrote a profile to {self._folder}.")
+
+    def _trace(self) -> None:
+        jax.profiler.start_trace(str(self._folder))
+        self._tracing = True
+
+
+def _bound_trackers(watch: WatchConfig) -> dict[str, functools.partial]:
+    nodes = {f"watch.trackers.{name}": node for name, node in watch.trackers.items() if node}
+    return {where: targets.bind(node, where) for where, node in nodes.items()}
+
+
+def _scalars(line: Line) -> dict[str, float]:
+    flat: dict[str, Any] = {}
+    for name, value in line.items():
+        flat |= (
+            {f"{name}/{n}": one for n, one in enumerate(value)} if isinstance(value, list) else {name: value}
+        )
+    return {name: math.nan if value is None else value for name, value in flat.items() if name != "step"}
+
+
+def _number(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4f}" if 1e-2 <= abs(value) < 1e5 else f"{value:.3e}"

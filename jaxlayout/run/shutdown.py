@@ -16,7 +16,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from jaxlayout.config.schema import Config
+from jaxlayout.config.schema import Config, DistributedConfig
 from jaxlayout.errors import UserError, log, printable
 from jaxlayout.run.stopping import Stop, Stopped, on_signals
 
@@ -27,10 +27,10 @@ _numbers = itertools.count()
 @contextlib.contextmanager
 def supervised(config: Config) -> Iterator[Stop]:
     """Joins the processes, and gives the `Stop` that a signal to any of them sets off."""
-    supervisor = _Supervisor(config)
+    supervisor = _Supervisor(config.distributed)
     with on_signals(supervisor.signalled):
         try:
-            supervisor.connect()
+            supervisor.connect(config.run_dir, config.mesh.simulate)
             yield supervisor.stop
         except Stopped:
             supervisor.close()
@@ -43,7 +43,7 @@ def supervised(config: Config) -> Iterator[Stop]:
 
 
 class _Supervisor:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: DistributedConfig) -> None:
         self.stop = Stop()
         self._config = config
         self._prefix = f"jaxlayout/supervision/{next(_numbers)}"
@@ -52,8 +52,8 @@ class _Supervisor:
         self._connected, self._leaving = threading.Event(), threading.Lock()
         self._interrupts = 0
 
-    def connect(self) -> None:
-        if not self._config.distributed.given:
+    def connect(self, run_dir: str | None, simulate: int | None) -> None:
+        if not self._config.given:
             return
         import jax
 
@@ -62,9 +62,9 @@ class _Supervisor:
         from jaxlayout.run import claim
 
         # Joining a live run's coordinator a second time would bring that run down.
-        if self._config.run_dir:
-            claim.refuse_if_live(self._config.run_dir)
-        joining.join(self._config)
+        if run_dir:
+            claim.refuse_if_live(run_dir)
+        joining.join(self._config, simulate)
         self._process = jax.process_index()
         if self._process:
             log.setLevel(logging.ERROR)
@@ -102,7 +102,7 @@ class _Supervisor:
             listener.join()
 
     def _ask(self, number: int) -> None:
-        distributed = self._config.distributed
+        distributed = self._config
         # Peers that are about to arrive should hear of it, or they would wait for this process in vain.
         if distributed.given and not self._connected.is_set():
             log.info(f"Stopping when the other processes arrive, or in {distributed.timeout} s.")
@@ -153,7 +153,7 @@ class _Supervisor:
             self.stop.tidy()
             if self._client:
                 # The wait is bounded, since a dead peer never says farewell.
-                patience = min(patience, self._config.distributed.timeout)
+                patience = min(patience, self._config.timeout)
                 _in_background(self._farewell, status, cause).join(patience)
         finally:
             _exit(status)

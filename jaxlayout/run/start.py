@@ -1,6 +1,7 @@
 """The state that a run starts from: its own latest checkpoint, another's, weights, or nothing."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,12 +13,14 @@ from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.restore import restore, restore_weights
 from jaxlayout.checkpoint.stored import Stored, open_checkpoint
 from jaxlayout.cluster.agreement import Peers, on_first
-from jaxlayout.config.schema import Config, InitConfig
+from jaxlayout.config.schema import InitConfig
 from jaxlayout.errors import Damaged, UserError, listed, log
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.run import identity
 from jaxlayout.run.feed import Feed
+from jaxlayout.run.run_folder import RunFolder
 from jaxlayout.step.program import Program
+from jaxlayout.step.tuning import is_cpu
 
 
 @dataclass
@@ -30,16 +33,55 @@ class Start:
     damaged: list[Any] = field(default_factory=list)
     """Later checkpoints of this run, which are to be set aside."""
 
+    def clear_up(self, run: RunFolder) -> None:
+        """Finishes what a kill cut short."""
+        for path in self.damaged:
+            folder.set_aside(path)
+        if run.has_begun or self.resumed:
+            folder.clear_unfinished(run.path)
 
-def find_start(
-    config: Config, program: Program, feed: Feed, run_dir: Any, initialising: Callable[[], None]
-) -> Start:
-    """Changes nothing on disk. Calls `initialising` if it is about to make a new state."""
+
+def start_and_compile(
+    program: Program, step: jax.stages.Traced, feed: Feed, run_dir: Any, init: InitConfig, now: dict[str, Any]
+) -> tuple[Start, jax.stages.Compiled | None]:
+    """Changes nothing on disk. `now` is what a checkpoint of this run would record.
+
+    One CPU process compiles the step beside a new state's initialiser. Not elsewhere: a GPU's compiler
+    times kernels on the device, and peers should compile in one order.
+    """
+    if start := _resume(program, run_dir, now):
+        return start, None
+    if init.checkpoint:
+        return _continue(now, program, _opened(init.checkpoint), resumed=False), None
+    compiling: list[Future[jax.stages.Compiled]] = []
+
+    def compile_beside() -> None:
+        if is_cpu(program.mesh) and jax.process_count() == 1 and program.arrangement.step.train.steps:
+            compiling.append(pool.submit(program.compile, step))
+
+    with ThreadPoolExecutor(1, thread_name_prefix="jaxlayout-compile") as pool:
+        state = initial_state(program, feed.step(0), init, compile_beside)
+    return Start(state), compiling[0].result() if compiling else None
+
+
+def initial_state(
+    program: Program,
+    batch: Arrays,
+    init: InitConfig | None = None,
+    accepted: Callable[[], None] = lambda: None,
+) -> Arrays:
+    """Calls `accepted` once the weights to start from can no longer be refused."""
+    given = _given_weights(program, init or InitConfig())
+    accepted()
+    return program.initialise(batch, given)
+
+
+def _resume(program: Program, run_dir: Any, now: dict[str, Any]) -> Start | None:
     damaged: dict[Any, Damaged] = {}
     for step in reversed(on_first(lambda: folder.steps(run_dir))):
         path = folder.step_path(run_dir, step)
         try:
-            start = _continue(config, program, _opened(path), resumed=True)
+            start = _continue(now, program, _opened(path), resumed=True)
         except Damaged as damage:
             damaged[path] = damage
             continue
@@ -50,15 +92,7 @@ def find_start(
     if damaged:
         problems = "\n".join(map(str, damaged.values()))
         raise UserError(f"{problems}\nNo whole checkpoint is left to resume from. Choose a new run_dir.")
-    if config.init.checkpoint:
-        return _continue(config, program, _opened(config.init.checkpoint), resumed=False)
-    batch, given = feed.step(0), _given_weights(program, config.init)
-    initialising()
-    return Start(program.initialise(batch, given))
-
-
-def initial_state(program: Program, batch: Arrays, init: InitConfig | None = None) -> Arrays:
-    return program.initialise(batch, _given_weights(program, init or InitConfig()))
+    return None
 
 
 def _given_weights(program: Program, init: InitConfig) -> Arrays:
@@ -90,13 +124,12 @@ def _opened(path: Any) -> Stored:
     return opened[0]
 
 
-def _continue(config: Config, program: Program, stored: Stored, resumed: bool) -> Start:
+def _continue(now: dict[str, Any], program: Program, stored: Stored, resumed: bool) -> Start:
     if stored.run is None or stored.step is None or "batch_size" not in stored.run:
         raise UserError(
             f"{stored.path} was not written by `jaxlayout train`, so it holds no run to continue. "
             f"To start from its parameters, use init.weights={stored.path} in a new run_dir."
         )
-    now = identity.describe(config, program.blueprint)
     arrays = _array_differences(stored, program.abstract_state)
     essentials = identity.another_run(stored.run, now)
     if arrays or (resumed and essentials):
@@ -105,7 +138,7 @@ def _continue(config: Config, program: Program, stored: Stored, resumed: bool) -
             f"Going on from {stored.path} would make it another run:\n{listed(essentials + arrays)}\n"
             f"Put those back as they were, or start a new run_dir from it with {way_out}=."
         )
-    steps = config.train.steps
+    steps = program.arrangement.step.train.steps
     if stored.step > steps and not resumed:
         raise UserError(
             f"init.checkpoint is at step {stored.step}, past train.steps={steps}, the step to stop at. "

@@ -23,7 +23,7 @@ def asked(monkeypatch):
 
 
 def join(*overrides):
-    joining.join(load_config(None, overrides))
+    joining.join(load_config(None, overrides).distributed)
 
 
 def test_no_keys_join_nothing(asked):

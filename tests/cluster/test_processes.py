@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -114,7 +115,7 @@ def test_processes_that_differ_are_refused(pair):
     root, _, seen = pair
     assert "prng.seed is 0 on process 0, and 1 on process 1" in seen["differing"]
     assert "optimizer.learning_rate is 0.1 on process 0, and 0.2 on process 1" in seen["differing"]
-    assert "mesh.axes.a comes before mesh.axes.b" in seen["reordered"]
+    assert re.search(r"order of mesh.axes is .*'a', 'b'\] on process 0, and .*'b', 'a'\]", seen["reordered"])
     assert "training examples is 64 on process 0, and 65 on process 1" in seen["other_data"]
     assert not (root / "refused").exists()
 

@@ -9,7 +9,7 @@ from jaxlayout.checkpoint import folder, storage
 from jaxlayout.checkpoint.verification import verify
 from jaxlayout.checkpoint.writer import Writer
 from jaxlayout.errors import UserError
-from jaxlayout.run import claim, run_folder, watchers
+from jaxlayout.run import claim, reporters, run_folder
 from jaxlayout.step.program import Program
 from tests import runs
 from tests.run import probes
@@ -172,7 +172,7 @@ def test_a_store_with_no_append_lock_or_rename(begun, monkeypatch, caplog, asser
         absolute = staticmethod(storage.absolute)
         is_local = staticmethod(lambda _: False)
 
-    for module in (claim, run_folder, watchers):
+    for module in (claim, run_folder, reporters):
         monkeypatch.setattr(module, "storage", Remote)
     with pytest.raises(UserError, match="need a local disk"):
         runs.run(begun, *RUN, "watch.profile.first=5")

@@ -6,7 +6,6 @@ import jax
 import pytest
 
 from jaxlayout.cli.main import main
-from jaxlayout.config.compose import load_config
 from jaxlayout.errors import UserError
 from jaxlayout.layout.record import Leaf
 from jaxlayout.run.watchers import work_per_step
@@ -76,10 +75,9 @@ def test_a_step_that_runs_inline_is_reported_before_the_next_begins(tmp_path, mo
 
 
 def test_tokens_are_counted_where_the_inputs_are_ids():
-    config = load_config(None, ["train.batch_size=8"])
     ids, pixels = ({"inputs": Leaf("inputs", (128,), dtype)} for dtype in ("int32", "float32"))
-    assert work_per_step(config, ids, None) == {"examples_per_second": 8, "tokens_per_second": 1024}
-    assert work_per_step(config, pixels, None) == {"examples_per_second": 8}
+    assert work_per_step(8, ids, None) == {"examples_per_second": 8, "tokens_per_second": 1024}
+    assert work_per_step(8, pixels, None) == {"examples_per_second": 8}
 
 
 @pytest.mark.parametrize(
