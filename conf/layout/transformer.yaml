@@ -34,7 +34,8 @@ activations:
   attention:
     match: ["blocks/*/attn/q", "blocks/*/attn/k", "blocks/*/attn/v"]
     spec: ["${layout.batch}", context, tensor]
-  # ...except in cuDNN's kernel, which cannot split a sequence and so splits the heads further.
+  # ...except in cuDNN's kernel, which splits the heads further instead. It would without this rule,
+  # but the backward pass would move the queries again.
   cudnn:
     match: "blocks/*/attn/cudnn_input"
     spec: [any, null, [tensor, context], null]

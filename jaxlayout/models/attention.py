@@ -15,17 +15,8 @@ def require_kernel(model: str, kernel: str) -> None:
         raise ValueError(f"{model}: attention must be one of {', '.join(KERNELS)}, not {kernel!r}.")
 
 
-def _uses_cudnn(kernel: str, query: jax.Array, packed: bool) -> bool:
-    if kernel == "xla":
-        return False
-    obstacle = cudnn.obstacle(query, packed)
-    if obstacle and kernel == "cudnn":
-        raise ValueError(f"cuDNN's attention cannot run here: {obstacle}. Or set model.attention=auto.")
-    return not obstacle
-
-
 class CudnnInput(nnx.Module):
-    """Passes on q, k or v for cuDNN's kernel, which needs whole sequences. A layout rule can match it."""
+    """Passes on the queries, whose split cuDNN's kernel follows as far as it can. A rule can match it."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return x
@@ -61,10 +52,9 @@ class Attention(nnx.Module):
         )
         if rotation is not None:
             query, key = rotate(query, rotation), rotate(key, rotation)
-        mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None, :]
-        if _uses_cudnn(self.implementation, query, packed=mask is not None):
-            query, key, value = map(self.cudnn_input, (query, key, value))
-            mixed = cudnn.attend(query, key, value, mask)
+        if cudnn.applies(self.implementation, query, packed=segments is not None):
+            mixed = cudnn.attend(self.cudnn_input(query), key, value, segments)
         else:
+            mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None, :]
             mixed = jax.nn.dot_product_attention(query, key, value, mask=mask, is_causal=True)
         return self.out(mixed.reshape(*x.shape[:-1], -1))

@@ -1,21 +1,49 @@
-"""cuDNN's attention kernel: when it applies, and how packed rows get through it under `vmap`."""
+"""cuDNN's attention kernel: when it applies, and its two passes on any mesh and under `vmap`."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
+from jaxlayout.models.kernel_shards import KEYS, QUERIES, SEGMENTS, SUMS, on_shards
+
+_pretence: contextvars.ContextVar[str | None] = contextvars.ContextVar("pretence", default=None)
+
+
+@contextlib.contextmanager
+def pretending(kernel: Literal["absent", "present", "present in any dtype"]) -> Iterator[None]:
+    """For comparing the two paths: what is traced here disregards the device."""
+    token = _pretence.set(kernel)
+    try:
+        yield
+    finally:
+        _pretence.reset(token)
+
+
+def applies(kernel: str, query: jax.Array, packed: bool) -> bool:
+    """Whether a model with `attention=kernel` takes cuDNN's."""
+    if kernel == "xla" or _pretence.get() == "absent":
+        return False
+    reason = obstacle(query, packed)
+    if reason and kernel == "cudnn":
+        raise ValueError(f"cuDNN's attention cannot run here: {reason}. Or set model.attention=auto.")
+    return not reason
+
 
 def obstacle(query: jax.Array, packed: bool) -> str | None:
-    """Why the kernel cannot take these queries here, if it cannot."""
+    """Why the kernel cannot take these queries here, if it cannot. No mesh or layout is a reason."""
     _, length, _, head_dim = query.shape
-    if query.dtype not in (jnp.bfloat16, jnp.float16):
+    if query.dtype not in (jnp.bfloat16, jnp.float16) and _pretence.get() != "present in any dtype":
         return f"it needs bfloat16 or float16, not {query.dtype} (set train.compute_dtype=bfloat16)"
     if head_dim % 8 or head_dim > 128:
         return f"it needs a head size that is a multiple of 8, up to 128, not {head_dim}"
     if packed and length % 2:
         return f"it needs packed rows of even length, not {length}"
+    if _pretence.get():
+        return None
     device = jax.local_devices()[0]
     # Other vendors' GPUs state their capability in another form, such as gfx942.
     capability = str(getattr(device, "compute_capability", "")).partition(".")[0]
@@ -24,44 +52,71 @@ def obstacle(query: jax.Array, packed: bool) -> str | None:
     return None
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array | None) -> jax.Array:
-    return _kernel(query, key, value, None) if mask is None else _masked(query, key, value, mask)
+def attend(query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None) -> jax.Array:
+    return _attend(query, key, value, () if segments is None else (segments,))
 
 
-def _kernel(query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array | None) -> jax.Array:
-    return jax.nn.dot_product_attention(query, key, value, mask=mask, is_causal=True, implementation="cudnn")
+def _kernel(query: jax.Array, key: jax.Array, value: jax.Array, *segments: jax.Array) -> tuple[Any, Any]:
+    mask = segments[0][:, None, :, None] == segments[0][:, None, None, :] if segments else None
+    return jax.vjp(
+        lambda *qkv: jax.nn.dot_product_attention(*qkv, mask=mask, is_causal=True, implementation="cudnn"),
+        query,
+        key,
+        value,
+    )
 
 
-def _mapped_as_rows(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Under `vmap`, calls `function` once on more rows. JAX's own rule fails on a mask that heads share."""
+def _forward_pass(query: jax.Array, *others: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The output, and the softmax's log-sums, which JAX hands out unrounded only inside a pullback."""
+    output, pullback = _kernel(query, *others)
+    rows, length, heads, _ = query.shape
+    blank = jnp.zeros((rows, heads, length), jnp.float32)
+    return output, next((saved for saved in jax.tree.leaves(pullback) if _alike(saved, blank)), blank)
+
+
+def _backward_pass(
+    query: jax.Array, output: jax.Array, sums: jax.Array, cotangent: jax.Array, *others: jax.Array
+) -> tuple[jax.Array, ...]:
+    """Given the first pass's results, the pullback needs nothing of this forward call, which is dropped."""
+    again, pullback = _kernel(query, *others)
+    return jax.tree.map(lambda x: output if x is again else sums if _alike(x, sums) else x, pullback)(
+        cotangent
+    )
+
+
+def _alike(one: jax.Array, other: jax.Array) -> bool:
+    return (one.shape, one.dtype) == (other.shape, other.dtype)
+
+
+def _mappable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under `vmap`, calls `function` with one more leading dimension on every operand."""
     wrapped = jax.custom_batching.custom_vmap(function)
 
     @wrapped.def_vmap
     def _(size: int, mapped: list[bool], *operands: jax.Array) -> tuple[Any, Any]:
         pairs = zip(operands, mapped, strict=True)
-        stacks = (x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)) for x, is_mapped in pairs)
-        results = wrapped(*(x.reshape(-1, *x.shape[2:]) for x in stacks))
-        results = jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), results)
+        results = wrapped(
+            *(x if is_mapped else jnp.broadcast_to(x, (size, *x.shape)) for x, is_mapped in pairs)
+        )
         return results, jax.tree.map(lambda _: True, results)
 
     return wrapped
 
 
-def _with_pullback(query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array) -> tuple[Any, ...]:
-    return jax.vjp(lambda q, k, v: _kernel(q, k, v, mask), query, key, value)
-
-
-# Both passes make the same forward call, so that the compiler can run it once.
-_forward = _mapped_as_rows(lambda *operands: _with_pullback(*operands)[0])
-_backward = _mapped_as_rows(lambda cotangent, *operands: _with_pullback(*operands)[1](cotangent))
+_forward = _mappable(on_shards(_forward_pass, (QUERIES, KEYS, KEYS, SEGMENTS), (QUERIES, SUMS)))
+_backward = _mappable(
+    on_shards(_backward_pass, (QUERIES, QUERIES, SUMS, QUERIES, KEYS, KEYS, SEGMENTS), (QUERIES, KEYS, KEYS))
+)
 
 
 @jax.custom_vjp
-def _masked(query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array) -> jax.Array:
-    return _forward(query, key, value, mask)
+def _attend(query: jax.Array, key: jax.Array, value: jax.Array, segments: tuple[jax.Array, ...]) -> jax.Array:
+    return _forward(query, key, value, *segments)[0]
 
 
-_masked.defvjp(
-    lambda *operands: (_forward(*operands), operands),
-    lambda operands, cotangent: (*_backward(cotangent, *operands), None),
-)
+def _attend_and_save(query: jax.Array, key: jax.Array, value: jax.Array, segments: Any) -> tuple[Any, Any]:
+    output, sums = _forward(query, key, value, *segments)
+    return output, ((query, output, sums), (key, value, *segments))
+
+
+_attend.defvjp(_attend_and_save, lambda saved, cotangent: (*_backward(*saved[0], cotangent, *saved[1]), None))

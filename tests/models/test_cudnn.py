@@ -1,13 +1,14 @@
 """cuDNN's attention: what can be checked on any machine, and against XLA's on a GPU."""
 
-import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.mlir.passmanager import PassManager
 
-from jaxlayout.models import cudnn
+from jaxlayout.run.kernels import cudnn_on_cpu
 from tests.models import tiny
 
 CASES = pytest.mark.parametrize(
@@ -31,30 +32,14 @@ def traced_gradient(kernel, dtype, packed, mapped):
 
 
 @CASES
-def test_it_lowers_for_cuda_without_a_gpu(monkeypatch, packed, mapped):
-    # JAX asks the driver for its versions while it traces, and offers no public way to answer for it.
-    internals = pytest.importorskip("jax._src.cudnn.fused_attention_stablehlo")
-    monkeypatch.setattr(internals, "check_cudnn_version", lambda: 91900)
-    monkeypatch.setattr(internals, "check_compute_capability", lambda _: True)
-    monkeypatch.setattr(internals, "is_cuda_compute_capability_equal", lambda _: False)
-    monkeypatch.setattr(cudnn, "obstacle", lambda *_: None)
-    traced, _ = traced_gradient("cudnn", jnp.bfloat16, packed, mapped)
-    assert "SoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
-
-
-def test_mapping_packed_rows_changes_nothing(plain_attention_as_cudnn):
-    inputs = tuple(tiny.draw(np.random.default_rng(0), (3, 3, 2, 5, 2, 4)))
-    segments = tiny.pack([[2, 3], [4]], 5)["segments"]
-    mask = segments[:, None, :, None] == segments[:, None, None, :]
-
-    def results(attend):
-        return jax.jit(jax.vmap(jax.value_and_grad(lambda qkv: jnp.sin(attend(*qkv, mask=mask)).sum())))(
-            inputs
-        )
-
-    tiny.assert_close(
-        results(cudnn.attend), results(functools.partial(jax.nn.dot_product_attention, is_causal=True))
-    )
+def test_it_lowers_for_cuda_to_one_call_each_way(packed, mapped):
+    with cudnn_on_cpu():
+        traced, _ = traced_gradient("cudnn", jnp.bfloat16, packed, mapped)
+    module = traced.lower(lowering_platforms=("cuda",)).compiler_ir()
+    with module.context:
+        PassManager.parse("builtin.module(inline, canonicalize)").run(module.operation)
+    calls = re.findall(r"custom_call @.?__cudnn\$fmha\w*?Softmax(\w*)", str(module))
+    assert calls == ["", "Backward"]
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="cuDNN needs a GPU")

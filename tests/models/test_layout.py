@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxlayout.config.compose import load_config
+from jaxlayout.run.kernels import cudnn_on_cpu
 from jaxlayout.step.blueprint import Blueprint
 from jaxlayout.step.placement import arrange
 from jaxlayout.step.program import Program
@@ -95,10 +96,10 @@ def test_three_axes_at_once(model, axes):
     assert shares(model, **axes)[0] < 0.15
 
 
-def test_for_cudnn_context_splits_the_heads_instead(request):
+def test_for_cudnn_context_splits_the_heads_instead():
     one_device("gpt")
-    request.getfixturevalue("plain_attention_as_cudnn")
-    work, _, _, text = shares("gpt", context=2, tensor=2)
+    with cudnn_on_cpu():
+        work, _, _, text = shares("gpt", context=2, tensor=2)
     assert work < 0.28
     assert re.search(r"f32\[4,(1,)*128,(1,)*128\]", text), "scores for whole sequences of one head"
 

@@ -1,0 +1,106 @@
+"""Other attention kernels than this machine would choose: plain ones, and cuDNN's path on CPU devices."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+
+from jaxlayout.errors import UserError
+from jaxlayout.models import cudnn
+
+
+@contextlib.contextmanager
+def plain_kernels() -> Iterator[None]:
+    """What is traced here takes XLA's attention, whichever it asks JAX for."""
+    attention = jax.nn.dot_product_attention
+
+    def plain(*operands: Any, implementation: str | None = None, **options: Any) -> Any:
+        return attention(*operands, **options)
+
+    with cudnn.pretending("absent"), mock.patch.object(jax.nn, "dot_product_attention", plain):
+        yield
+
+
+@contextlib.contextmanager
+def cudnn_on_cpu(any_dtype: bool = True) -> Iterator[None]:
+    """All of JAX's code around cuDNN's attention runs, partition rules included.
+
+    Only the innermost call, which one device makes on its shard, is replaced. JAX has no public way in.
+    `any_dtype` lets float32 through, in which a comparison can be tight.
+    """
+    from jax._src.cudnn import fused_attention_stablehlo as fused
+
+    mlir.register_lowering(fused._dot_product_attention_fwd_p, mlir.lower_fun(_forward), platform="cpu")
+    mlir.register_lowering(fused._dot_product_attention_bwd_p, mlir.lower_fun(_backward), platform="cpu")
+    check_layout = fused.check_layout
+
+    def check_shapes(*operands: Any) -> None:
+        check_layout(*(jax.ShapeDtypeStruct(x.shape, jnp.bfloat16) for x in operands[:3]), *operands[3:])
+
+    answers = mock.patch.multiple(
+        fused,
+        check_cudnn_version=lambda: 91900,
+        check_compute_capability=lambda _: True,
+        is_cuda_compute_capability_equal=lambda _: False,
+        check_layout=check_shapes if any_dtype else check_layout,
+        get_large_negative_number=lambda dtype: jnp.asarray(jnp.finfo(dtype).min / 2, dtype),
+    )
+    with cudnn.pretending("present in any dtype" if any_dtype else "present"), answers:
+        yield
+
+
+_product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+def _scores(
+    query: Any, key: Any, bias: Any, query_lengths: Any, key_lengths: Any, options: dict[str, Any]
+) -> jax.Array:
+    if options["dropout_rate"] or options["layout"] or options.get("score_mod_name"):
+        raise UserError(
+            "Without a GPU, cuDNN's attention runs only with the options of jax.nn.dot_product_attention."
+        )
+    scores = options["scale"] * _product("bthd,bshd->bhts", query, _for_each_head(key, query))
+    if options["variadic_args"][0]:
+        scores += jnp.broadcast_to(bias, scores.shape)
+    here, there = (jax.lax.broadcasted_iota(jnp.int32, scores.shape, dim) for dim in (2, 3))
+    seen = here - there < (options["sliding_window_length"] or query.shape[1])
+    if "CAUSAL" in options["mask_type"].name:
+        seen &= there <= here
+    if "PADDING" in options["mask_type"].name:
+        seen &= (here < query_lengths.reshape(-1, 1, 1, 1)) & (there < key_lengths.reshape(-1, 1, 1, 1))
+    return jnp.where(seen, scores, -jnp.inf)
+
+
+def _for_each_head(keys: jax.Array, query: jax.Array) -> jax.Array:
+    return jnp.repeat(keys, query.shape[2] // keys.shape[2], axis=2)
+
+
+def _forward(query: Any, key: Any, value: Any, *rest: Any, **options: Any) -> list[jax.Array]:
+    scores = _scores(query, key, rest[0], rest[1], rest[2], options)
+    log_sums = jnp.maximum(jax.nn.logsumexp(scores, axis=-1), jnp.finfo(jnp.float32).min)
+    weights = jnp.exp(scores - log_sums[..., None]).astype(value.dtype)
+    output = _product("bhts,bshd->bthd", weights, _for_each_head(value, query)).astype(query.dtype)
+    return [output, log_sums] if options["is_training"] else [output]
+
+
+def _backward(query: Any, key: Any, value: Any, *rest: Any, **options: Any) -> list[jax.Array]:
+    """From what the forward pass saved, as the kernel works, so that a wrong shard of that shows too."""
+    bias, (log_sums, output, cotangent) = rest[0], rest[7:10]
+    scores, from_scores = jax.vjp(
+        lambda query, key, bias: _scores(query, key, bias, rest[1], rest[2], options), query, key, bias
+    )
+    weights = jnp.exp(scores - log_sums[..., None])
+    _, from_output = jax.vjp(
+        lambda weights, value: _product("bhts,bshd->bthd", weights, _for_each_head(value, query)),
+        weights,
+        value,
+    )
+    to_weights, to_value = from_output(cotangent.astype(jnp.float32))
+    means = _product("bthd,bthd->bht", cotangent, output)
+    to_query, to_key, to_bias = from_scores(weights * (to_weights - means[..., None]))
+    return [to_query, to_key, to_value, *[to_bias] * options["variadic_args"][1]]
