@@ -2,8 +2,7 @@
 
 import itertools
 import re
-
-from etils import epath
+from pathlib import Path
 
 from jaxlayout.checkpoint import storage
 from jaxlayout.checkpoint.storage import PathLike
@@ -12,13 +11,14 @@ from jaxlayout.errors import UserError
 _STEP = "(?:0|[1-9][0-9]*)"
 
 
-def step_path(run_dir: PathLike, step: int) -> epath.Path:
+def step_path(run_dir: PathLike, step: int) -> Path:
     return storage.absolute(run_dir) / "checkpoints" / str(step)
 
 
 def steps(run_dir: PathLike) -> list[int]:
     """The steps whose save was finished, oldest first."""
-    return sorted(int(path.name) for path in _folders(run_dir, _STEP) if storage.is_whole(path))
+    with storage.reading(storage.absolute(run_dir), "the checkpoints"):
+        return sorted(int(path.name) for path in _folders(run_dir, _STEP) if storage.is_whole(path))
 
 
 def prune(run_dir: PathLike, keep: int | None) -> None:
@@ -32,7 +32,7 @@ def prune(run_dir: PathLike, keep: int | None) -> None:
             storage.remove(step_path(run_dir, step))
 
 
-def set_aside(path: PathLike) -> epath.Path:
+def set_aside(path: PathLike) -> Path:
     """Renames a damaged checkpoint so that it is neither resumed nor pruned. Returns where it now is."""
     damaged = storage.absolute(path)
     if not storage.is_local(damaged):
@@ -50,7 +50,7 @@ def clear_unfinished(run_dir: PathLike) -> None:
                 storage.remove(path)
 
 
-def _folders(run_dir: PathLike, pattern: str) -> list[epath.Path]:
+def _folders(run_dir: PathLike, pattern: str) -> list[Path]:
     parent = step_path(run_dir, 0).parent
     children = parent.iterdir() if parent.is_dir() else ()
     return [child for child in children if re.fullmatch(pattern, child.name) and child.is_dir()]

@@ -7,11 +7,11 @@ import json
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorstore as ts
-from etils import epath
 
 from jaxlayout.checkpoint import storage
 from jaxlayout.checkpoint.contents import Contents, Node, StoredArray
@@ -42,15 +42,15 @@ class Opened:
     """Old versions of Orbax left out chunks of zeros, so there a lost chunk cannot be told from one."""
 
 
-def is_checkpoint(path: epath.Path) -> bool:
+def is_checkpoint(path: Path) -> bool:
     return (path / HEADER_FILE).exists() or _is_tree(path)
 
 
-def _is_tree(path: epath.Path) -> bool:
+def _is_tree(path: Path) -> bool:
     return any((path / name).exists() for name in (TREE_FILE, _OCDBT_FILE, _SHARDING_FILE, _ARRAYS_FOLDER))
 
 
-def find_items(path: epath.Path, depth: int = 2) -> list[str]:
+def find_items(path: Path, depth: int = 2) -> list[str]:
     """The folders that hold a tree. Some handlers keep theirs one level further down."""
     if _is_tree(path):
         return [""]
@@ -58,7 +58,7 @@ def find_items(path: epath.Path, depth: int = 2) -> list[str]:
     return [f"{f.name}/{item}".rstrip("/") for f in folders for item in find_items(f, depth - 1)]
 
 
-def other_files(path: epath.Path, items: Collection[str], below: str = "") -> Iterator[str]:
+def other_files(path: Path, items: Collection[str], below: str = "") -> Iterator[str]:
     """The files outside the trees, such as a JSON item's."""
     for child in sorted((path / below).iterdir()) if "" not in items else ():
         name = f"{below}{child.name}"
@@ -68,7 +68,7 @@ def other_files(path: epath.Path, items: Collection[str], below: str = "") -> It
             yield from other_files(path, items, f"{name}/")
 
 
-def check_json_items(path: epath.Path, header: dict[str, Any] | None) -> None:
+def check_json_items(path: Path, header: dict[str, Any] | None) -> None:
     handlers = (header or {}).get("item_handlers")
     for item, handler in handlers.items() if isinstance(handlers, dict) else ():
         file = _JSON_FILES.get(str(handler).rpartition(".")[2])
@@ -107,7 +107,7 @@ def _has_children(node: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _parsing(checkpoint: epath.Path, file: str) -> Iterator[None]:
+def _parsing(checkpoint: Path, file: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:
@@ -120,7 +120,7 @@ def _parsing(checkpoint: epath.Path, file: str) -> Iterator[None]:
         ) from error
 
 
-def read(path: epath.Path, items: Sequence[str], prefixed: bool) -> Opened:
+def read(path: Path, items: Sequence[str], prefixed: bool) -> Opened:
     contents = Contents(prefixed=prefixed)
     if (path / HEADER_FILE).exists():
         with _parsing(path, HEADER_FILE):
@@ -134,7 +134,7 @@ def read(path: epath.Path, items: Sequence[str], prefixed: bool) -> Opened:
     return Opened(contents, stores, any(gaps))
 
 
-def _read_tree(path: epath.Path, item: str, contents: Contents, stores: dict[str, ts.TensorStore]) -> bool:
+def _read_tree(path: Path, item: str, contents: Contents, stores: dict[str, ts.TensorStore]) -> bool:
     folder, beside = path / item, Node(item, (), "").beside
     with _parsing(path, beside(TREE_FILE)):
         tree = json.loads((folder / TREE_FILE).read_bytes())
@@ -179,7 +179,7 @@ def _read_tree(path: epath.Path, item: str, contents: Contents, stores: dict[str
     return gaps_are_zeros
 
 
-def _node(path: epath.Path, item: str, entry: dict[str, Any]) -> Node:
+def _node(path: Path, item: str, entry: dict[str, Any]) -> Node:
     keys = [int(k["key"]) if k["key_type"] == _SEQUENCE else str(k["key"]) for k in entry["key_metadata"]]
     node = Node(item, tuple(keys), entry["value_metadata"]["value_type"])
     if node.kind not in _EMPTY_KINDS:
@@ -219,9 +219,9 @@ def _key_dtype(impl: str) -> str:
         return f"key<{impl}>"
 
 
-def _key_impls(path: epath.Path, item: str) -> dict[str, str]:
+def _key_impls(path: Path, item: str) -> dict[str, str]:
     folder = path / item / _ARRAYS_FOLDER
-    files = sorted(folder.glob("process_*")) if folder.exists() else []
+    files = sorted(f for f in folder.iterdir() if f.name.startswith("process_")) if folder.is_dir() else []
     if not files:
         return {}
     with _parsing(path, Node(item, (), "").beside(f"{_ARRAYS_FOLDER}/{files[0].name}")):
@@ -230,7 +230,7 @@ def _key_impls(path: epath.Path, item: str) -> dict[str, str]:
         return {name: str(impl) for name, impl in impls.items() if impl}
 
 
-def _shardings(path: epath.Path, item: str) -> dict[str, tuple[dict[str, int], Spec]]:
+def _shardings(path: Path, item: str) -> dict[str, tuple[dict[str, int], Spec]]:
     if not (path / item / _SHARDING_FILE).exists():
         return {}
     found = {}

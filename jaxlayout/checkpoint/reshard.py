@@ -6,10 +6,10 @@ import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from etils import epath
 
 from jaxlayout.checkpoint import boxes, orbax_format, seal, storage, workers
 from jaxlayout.checkpoint.blocks import DEFAULT_MEMORY, Blocks, plan_blocks
@@ -77,8 +77,8 @@ def reshard(
         log.warning(f"Some values are too large for {dtype}, and are no longer finite, in: {paths}.")
 
 
-def _check_destination(target: epath.Path, sources: Sequence[epath.Path]) -> None:
-    def real(path: epath.Path) -> str:
+def _check_destination(target: Path, sources: Sequence[Path]) -> None:
+    def real(path: Path) -> str:
         return os.path.realpath(path) if storage.is_local(path) else str(path)
 
     if os.path.lexists(target):
@@ -90,7 +90,7 @@ def _check_destination(target: epath.Path, sources: Sequence[epath.Path]) -> Non
             raise UserError(f"{target} lies inside the source, {source}. Choose a folder outside it.")
 
 
-def _check_space(target: epath.Path, needed: int) -> None:
+def _check_space(target: Path, needed: int) -> None:
     if storage.is_local(target):
         with storage.writing(target):
             storage.clear_attempts(target)

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from etils import epath
 
 from jaxlayout.checkpoint import boxes, orbax_format, storage, workers
 from jaxlayout.checkpoint.boxes import Box
@@ -118,7 +118,7 @@ def _on_host(data: Any) -> np.ndarray:
 
 
 def _write(
-    path: epath.Path,
+    path: Path,
     contents: Contents,
     shards: _Shards,
     record: dict[str, Any],
@@ -150,7 +150,7 @@ def _write(
             writers[0].commit(path, record, device_ids, copied={})
 
     writers: list[Writer] = []
-    staging = epath.Path(peers.together(lambda: None, stage))
+    staging = storage.as_path(peers.together(lambda: None, stage))
     try:
         peers.together(write_shards, commit)
     except UserError:

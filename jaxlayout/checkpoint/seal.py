@@ -7,9 +7,8 @@ CRC-32C, which TensorStore checks. The chunk list repeats those, so a sound but 
 import hashlib
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
-
-from etils import epath
 
 from jaxlayout.checkpoint import storage
 from jaxlayout.errors import Damaged, UserError
@@ -28,7 +27,7 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def file_digest(path: epath.Path) -> str:
+def file_digest(path: Path) -> str:
     checksum = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 20):
@@ -41,14 +40,14 @@ def encode(record: Mapping[str, Any]) -> bytes:
     return _ENVELOPE % (digest(body).encode(), body)
 
 
-def is_sealed(path: epath.Path) -> bool:
+def is_sealed(path: Path) -> bool:
     """Any of three files says so, since a checkpoint that lost its record must not pass for a foreign one."""
     if (path / RECORD_FILE).exists() or (path / CHUNKS_FILE).exists():
         return True
     return storage.read_files(path, [storage.COMMIT_FILE])[storage.COMMIT_FILE] == COMMIT_TEXT
 
 
-def read_record(path: epath.Path) -> dict[str, Any]:
+def read_record(path: Path) -> dict[str, Any]:
     """The record, once it and all the metadata files have passed their checksums."""
     content = storage.read_files(path, [RECORD_FILE])[RECORD_FILE]
     if content is None:
@@ -67,7 +66,7 @@ def read_record(path: epath.Path) -> dict[str, Any]:
     return record
 
 
-def read_chunk_checksums(path: epath.Path, record: Mapping[str, Any]) -> dict[str, str]:
+def read_chunk_checksums(path: Path, record: Mapping[str, Any]) -> dict[str, str]:
     """For each array, eight hex digits a chunk. Checks the files that grow with the data on the way."""
     with storage.reading(path, "its checksums"):
         found = {name: file_digest(path / name) for name in record["bulk"] if (path / name).exists()}
@@ -75,7 +74,7 @@ def read_chunk_checksums(path: epath.Path, record: Mapping[str, Any]) -> dict[st
         return json.loads((path / CHUNKS_FILE).read_bytes())
 
 
-def _compare(path: epath.Path, expected: Mapping[str, str], found: Mapping[str, str]) -> None:
+def _compare(path: Path, expected: Mapping[str, str], found: Mapping[str, str]) -> None:
     if problems := [
         f"{name} does not match its checksum" if name in found else f"{name} is missing"
         for name, checksum in expected.items()

@@ -1,11 +1,17 @@
 """Folders on a disk or an object store: access, atomic publishing, and what a failure means."""
 
+import atexit
 import contextlib
+import hashlib
 import os
 import re
 import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
+from urllib.parse import quote
 
 import tensorstore as ts
 from etils import epath
@@ -19,24 +25,56 @@ UNFINISHED = ".orbax-checkpoint-tmp"
 COMMIT_FILE = "commit_success.txt"
 """Written last. On an object store, where no rename is atomic, it alone marks a checkpoint as whole."""
 _CLAIM_FILE = "_unfinished"
+_MISREAD = r"(?s)^.*(?:\\|[\ud800-\udfff]|\.__lock(?=/))[^/]*"
+"""A path up to the last name that TensorStore misreads: one with a backslash, not UTF-8, or like a lock's."""
+_aliases: dict[str, str] = {}
+"""For such paths, the temporary links that TensorStore is given in their place."""
 _DAMAGE_CODES = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
 
 
 def is_local(path: PathLike) -> bool:
-    return "://" not in os.fspath(path)
+    return not re.match(r"[a-z][a-z0-9+]*://", os.fspath(path))
 
 
-def absolute(path: PathLike) -> epath.Path:
-    return epath.Path(os.path.abspath(os.path.expanduser(path)) if is_local(path) else os.fspath(path))
+def as_path(path: PathLike) -> Path:
+    """An address gets `epath`, which has pathlib's methods. It would take a local /gs/x for a bucket."""
+    if is_local(path):
+        return Path(os.path.expanduser(path))
+    if not os.fspath(path).startswith(("gs://", "s3://")):
+        raise UserError(f"{path} is no folder that jaxlayout can reach. Give a path, gs://… or s3://….")
+    return cast(Path, epath.Path(os.fspath(path)))
 
 
-def kvstore(folder: epath.Path) -> dict[str, Any]:
-    if is_local(folder):
-        return {"driver": "file", "path": f"{folder}/"}
-    return ts.KvStore.Spec(f"{folder}/").to_json()
+def absolute(path: PathLike) -> Path:
+    path = as_path(path)
+    if not is_local(path):
+        return path
+    return Path(os.path.realpath(path)) if ".." in path.parts else path.absolute()
 
 
-def read_files(folder: epath.Path, names: list[str]) -> dict[str, bytes | None]:
+def kvstore(folder: Path, below: str = "") -> dict[str, Any]:
+    """TensorStore's spec for the files in `folder`, with `below` before each one's name."""
+    if not is_local(folder):
+        spec = ts.KvStore.Spec(quote(f"{folder}/", safe=":/")).to_json()
+        return spec | {"path": spec.get("path", "") + below}
+    path = re.sub(_MISREAD, lambda match: _alias(match[0]), f"{folder}/")
+    return {"driver": "file", "path": path + below}
+
+
+def _alias(folder: str) -> str:
+    if not os.path.islink(_aliases.get(folder, "")):
+        _aliases[folder] = os.path.join(tempfile.mkdtemp(prefix="jaxlayout-"), "link")
+        os.symlink(folder, _aliases[folder])
+    return _aliases[folder]
+
+
+@atexit.register  # On import, so that it runs after the wait for a last save.
+def _remove_aliases() -> None:
+    for link in _aliases.values():
+        shutil.rmtree(os.path.dirname(link), ignore_errors=True)
+
+
+def read_files(folder: Path, names: list[str]) -> dict[str, bytes | None]:
     """Reads small files side by side. One that is missing gives None."""
     store = ts.KvStore.open(kvstore(folder)).result()
     with reading(folder, "its metadata"):
@@ -45,7 +83,7 @@ def read_files(folder: epath.Path, names: list[str]) -> dict[str, bytes | None]:
     return {n: r.value if r.state == "value" else None for n, r in zip(names, results, strict=True)}
 
 
-def write_files(folder: epath.Path, files: Mapping[str, bytes]) -> None:
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     """Writes small files side by side, and flushes them to the disk."""
     store = ts.KvStore.open(kvstore(folder)).result()
     writes = [store.write(name, content) for name, content in files.items()]
@@ -62,7 +100,7 @@ def reason(error: BaseException) -> str:
 
 
 @contextlib.contextmanager
-def reading(checkpoint: epath.Path, what: str) -> Iterator[None]:
+def reading(checkpoint: Path, what: str) -> Iterator[None]:
     """Tells damage from a passing fault, such as a denied permission or a lost connection."""
     try:
         yield
@@ -84,18 +122,18 @@ def writing(path: PathLike) -> Iterator[None]:
         ) from error
 
 
-def is_whole(path: epath.Path) -> bool:
+def is_whole(path: Path) -> bool:
     return UNFINISHED not in path.name and (is_local(path) or (path / COMMIT_FILE).exists())
 
 
-def clear_attempts(path: epath.Path) -> None:
+def clear_attempts(path: Path) -> None:
     """Removes what killed attempts to write `path` left on a local disk."""
     for sibling in path.parent.iterdir() if path.parent.exists() else ():
-        if re.fullmatch(rf"{re.escape(path.name)}\.[0-9a-f]{{8}}{re.escape(UNFINISHED)}", sibling.name):
+        if re.fullmatch(rf"{re.escape(_stem(path))}\.[0-9a-f]{{8}}{re.escape(UNFINISHED)}", sibling.name):
             remove(sibling)
 
 
-def stage(path: epath.Path) -> epath.Path:
+def stage(path: Path) -> Path:
     """Makes the folder to write `path` in."""
     if path.exists() and is_whole(path):
         raise UserError(f"{path} already exists. Choose a new folder, or remove that one.")
@@ -106,11 +144,12 @@ def stage(path: epath.Path) -> epath.Path:
     elif path.exists():
         raise UserError(f"{path} holds other files. Choose a new folder.")
     staging = _unfinished_name(path) if is_local(path) else path
+    staging.mkdir(parents=True, exist_ok=True)
     write_files(staging, {_CLAIM_FILE: b""})
     return staging
 
 
-def publish(staging: epath.Path, path: epath.Path, commit_text: bytes) -> None:
+def publish(staging: Path, path: Path, commit_text: bytes) -> None:
     # Fails if a second writer cleared this folder meanwhile, in which case only a part of it is here.
     (staging / _CLAIM_FILE).unlink()
     write_files(staging, {COMMIT_FILE: commit_text})
@@ -123,24 +162,35 @@ def publish(staging: epath.Path, path: epath.Path, commit_text: bytes) -> None:
             os.close(descriptor)
 
 
-def remove(path: epath.Path) -> None:
+def remove(path: Path) -> None:
     """Removes a folder in such a way that a kill halfway leaves nothing that passes for a checkpoint."""
     if is_local(path):
         path = path.rename(_unfinished_name(path))
     else:
         (path / COMMIT_FILE).unlink(missing_ok=True)
-    if is_local(path) and os.path.islink(path):
-        path.unlink()
-    else:
-        path.rmtree()
+    _delete(path)
 
 
-def abandon(staging: epath.Path) -> None:
+def abandon(staging: Path) -> None:
     """Frees the space of a failed write, without hiding its error behind another."""
     with contextlib.suppress(OSError):
-        staging.rmtree()
+        _delete(staging)
 
 
-def _unfinished_name(path: epath.Path) -> epath.Path:
-    name = re.sub(rf"\.[0-9a-f]{{8}}{re.escape(UNFINISHED)}$", "", path.name)
-    return path.parent / f"{name}.{secrets.token_hex(4)}{UNFINISHED}"
+def _delete(path: Path) -> None:
+    if not is_local(path):
+        epath.Path(path).rmtree()
+    elif path.is_symlink() or path.is_file():
+        path.unlink()
+    else:
+        shutil.rmtree(path)
+
+
+def _unfinished_name(path: Path) -> Path:
+    return path.parent / f"{_stem(path)}.{secrets.token_hex(4)}{UNFINISHED}"
+
+
+def _stem(path: Path) -> str:
+    """What the names of attempts on `path` begin with. It leaves room for their ending."""
+    name = os.fsencode(re.sub(rf"\.[0-9a-f]{{8}}{re.escape(UNFINISHED)}$", "", path.name))
+    return os.fsdecode(name) if len(name) <= 224 else hashlib.sha256(name).hexdigest()

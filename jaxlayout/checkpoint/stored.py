@@ -2,10 +2,10 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import tensorstore as ts
-from etils import epath
 
 from jaxlayout.checkpoint import orbax_format, seal, storage
 from jaxlayout.checkpoint.contents import Contents, StoredArray
@@ -16,7 +16,7 @@ from jaxlayout.layout.record import Layout
 
 @dataclass(frozen=True)
 class Stored:
-    path: epath.Path
+    path: Path
     step: int | None
     run: Any
     """What training stored about itself. None if the state comes from another program."""
@@ -52,7 +52,7 @@ def _step_in(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def _locate(folder: epath.Path) -> epath.Path:
+def _locate(folder: Path) -> Path:
     if not folder.is_dir():
         problem = "is a file" if folder.exists() else "does not exist"
         raise UserError(f"{folder} {problem}. Give a run folder or a checkpoint folder.")
@@ -68,7 +68,7 @@ def _locate(folder: epath.Path) -> epath.Path:
     return folder
 
 
-def _open_sealed(folder: epath.Path) -> Stored:
+def _open_sealed(folder: Path) -> Stored:
     record = seal.read_record(folder)
     opened = orbax_format.read(folder, record["items"], record["prefixed"])
     arrays = opened.contents.arrays
@@ -79,7 +79,7 @@ def _open_sealed(folder: epath.Path) -> Stored:
     return Stored(folder, record["step"], record["run"], layout, opened.contents, opened.stores, record)
 
 
-def _open_foreign(folder: epath.Path) -> Stored:
+def _open_foreign(folder: Path) -> Stored:
     items = orbax_format.find_items(folder)
     if not items and folder.parent.name == "checkpoints" and folder.name.isdecimal():
         raise Damaged(folder, "its metadata files are missing")

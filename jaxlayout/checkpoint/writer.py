@@ -2,12 +2,13 @@
 
 import json
 import math
+import shutil
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorstore as ts
-from etils import epath
 
 from jaxlayout.checkpoint import boxes, orbax_format, seal, storage
 from jaxlayout.checkpoint.boxes import Box, Shape
@@ -51,7 +52,7 @@ def _zarr_json(array: StoredArray, store: ts.TensorStore) -> bytes:
 class Writer:
     """Fills a staging folder. Threads and processes may write different chunks side by side."""
 
-    def __init__(self, staging: epath.Path, contents: Contents) -> None:
+    def __init__(self, staging: Path, contents: Contents) -> None:
         self.staging, self.contents = staging, contents
         self.checksums: Checksums = {path: {} for path in contents.arrays}
         context = ts.Context({"file_io_concurrency": {"limit": 32}})
@@ -64,7 +65,7 @@ class Writer:
     def _spec(self, array: StoredArray) -> dict[str, Any]:
         return {
             "driver": "zarr3",
-            "kvstore": storage.kvstore(self.staging / array.node.folder),
+            "kvstore": storage.kvstore(self.staging, f"{array.node.folder}/"),
             "dtype": array.data_dtype.name,
             "store_data_equal_to_fill_value": True,
             "metadata": {
@@ -84,15 +85,16 @@ class Writer:
             raise FileNotFoundError(f"a chunk of {path} vanished while it was written")
         self.checksums[path][boxes.ordinal(position, boxes.grid(array.data_shape, array.chunk))] = checksum
 
-    def copy_file(self, source: epath.Path, name: str) -> str:
+    def copy_file(self, source: Path, name: str) -> str:
         """Carries over a file that belongs to no tree, and returns its checksum."""
         (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).copy(self.staging / name)
+        with (source / name).open("rb") as old, (self.staging / name).open("wb") as new:
+            shutil.copyfileobj(old, new)
         return seal.file_digest(source / name)
 
     def commit(
         self,
-        path: epath.Path,
+        path: Path,
         record: Mapping[str, Any],
         device_ids: Sequence[int] | None,
         copied: Mapping[str, str],

@@ -2,10 +2,10 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import jax
-from etils import epath
 
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.checkpoint import folder
@@ -16,7 +16,7 @@ from jaxlayout.step.placement import Arrangement
 
 class Checkpoints(AbstractContextManager):
     def __init__(
-        self, arrangement: Arrangement, run_dir: epath.Path, run: dict[str, Any], config: CheckpointConfig
+        self, arrangement: Arrangement, run_dir: Path, run: dict[str, Any], config: CheckpointConfig
     ) -> None:
         self._layout, self._blueprint, self._run_dir = arrangement.layout, arrangement.blueprint, run_dir
         self._run, self._keep, self.every = run, config.keep, config.every

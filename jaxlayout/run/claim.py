@@ -7,8 +7,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from itertools import takewhile
-
-from etils import epath
+from pathlib import Path
 
 from jaxlayout.checkpoint import storage
 from jaxlayout.checkpoint.storage import PathLike
@@ -39,9 +38,9 @@ def refuse_if_live(run_dir: PathLike) -> None:
 class Claim:
     """Releasing it takes away whatever it made, so a refused run leaves the disk as it was."""
 
-    def __init__(self, run_dir: epath.Path) -> None:
+    def __init__(self, run_dir: Path) -> None:
         self._path = storage.absolute(run_dir)
-        self._made: list[epath.Path] = []
+        self._made: list[Path] = []
         self._descriptors: list[int] = []
         self._owns_file = False
 

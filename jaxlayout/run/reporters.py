@@ -7,10 +7,10 @@ import math
 import sys
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
-from etils import epath
 
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.checkpoint import storage
@@ -134,7 +134,7 @@ class Terminal(Watcher):
 class TensorBoard(Watcher):
     """Unlike `SummaryWriter` it has no queue, so what precedes a checkpoint is on disk before that is."""
 
-    def __init__(self, folder: epath.Path, valid_until: int) -> None:
+    def __init__(self, folder: Path, valid_until: int) -> None:
         self._folder, self._valid_until, self._flushed_at = folder, valid_until, 0.0
         self._writer: Any = None
 
@@ -192,7 +192,7 @@ class Tracker(Watcher):
 class Profile(Watcher):
     """Every process pauses after the same two steps, and process 0 traces between them."""
 
-    def __init__(self, config: ProfileConfig, folder: epath.Path, start: int) -> None:
+    def __init__(self, config: ProfileConfig, folder: Path, start: int) -> None:
         self._before, self._last = (config.first or 1) - 1, config.last or config.first or 0
         self._folder, self._start, self._tracing = folder, start, False
         if 0 < self._last <= start:

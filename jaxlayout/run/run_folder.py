@@ -5,10 +5,10 @@ import json
 import os
 import time
 import uuid
+from pathlib import Path
 from typing import Any
 
 import yaml
-from etils import epath
 
 from jaxlayout.checkpoint import folder, storage
 from jaxlayout.config.compose import to_yaml
@@ -29,7 +29,7 @@ def default_run_dir() -> str:
 
 class RunFolder:
     def __init__(self, path: str) -> None:
-        self.path = epath.Path(path).expanduser()
+        self.path = storage.as_path(path)
         self.logged_steps = 0
         self._unwritten: list[str] = []
         self._written_at = time.monotonic()
@@ -145,7 +145,7 @@ class RunFolder:
         draft.replace(self.path / name)
 
 
-def _write_through(path: epath.Path, mode: str, text: str) -> None:
+def _write_through(path: Path, mode: str, text: str) -> None:
     with open(path, mode, encoding="utf-8") as file:
         file.write(text)
         file.flush()

@@ -1,5 +1,7 @@
+import os
+from pathlib import Path
+
 import pytest
-from etils import epath
 
 from jaxlayout.checkpoint import folder, storage
 from jaxlayout.checkpoint.restore import restore
@@ -15,7 +17,10 @@ def run(request, tmp_path, monkeypatch):
     """Steps 2, 9 and 10. The object store is a local folder in which nothing may be renamed."""
     if request.param == "object store":
         monkeypatch.setattr(storage, "is_local", lambda _: False)
-        monkeypatch.setattr(storage, "kvstore", lambda path: {"driver": "file", "path": f"{path}/"})
+        monkeypatch.setattr(
+            storage, "kvstore", lambda *parts: {"driver": "file", "path": os.path.join(*parts, "")}
+        )
+        monkeypatch.setattr(storage, "as_path", Path)
         monkeypatch.setattr(storage.os, "rename", None)
     for step in (10, 2, 9):
         save(folder.step_path(tmp_path, step), TREE, step=step)
@@ -43,7 +48,7 @@ def test_a_kill_in_a_save_or_a_removal_leaves_no_step(run, monkeypatch):
 
     staging = storage.stage(folder.step_path(run, 11))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(type(epath.Path(run)), "rmtree", killed)
+        patch.setattr(storage, "_delete", killed)
         folder.prune(run, 2)
     assert folder.steps(run) == [9, 10]
     assert open_checkpoint(run).step == 10

@@ -169,11 +169,13 @@ def test_a_store_with_no_append_lock_or_rename(begun, monkeypatch, caplog, asser
     """A local folder stands in for it."""
 
     class Remote:
-        absolute = staticmethod(storage.absolute)
         is_local = staticmethod(lambda _: False)
 
+        def __getattr__(self, name):
+            return getattr(storage, name)
+
     for module in (claim, run_folder, reporters):
-        monkeypatch.setattr(module, "storage", Remote)
+        monkeypatch.setattr(module, "storage", Remote())
     with pytest.raises(UserError, match="need a local disk"):
         runs.run(begun, *RUN, "watch.profile.first=5")
     logged = []
