@@ -1,10 +1,9 @@
 """The checkpoints of a run folder. With several processes, only one calls the functions that change it."""
 
-import itertools
 import re
 from pathlib import Path
 
-from jaxlayout.checkpoint import storage
+from jaxlayout.checkpoint import seal, storage
 from jaxlayout.checkpoint.storage import PathLike
 from jaxlayout.errors import UserError
 
@@ -19,6 +18,11 @@ def steps(run_dir: PathLike) -> list[int]:
     """The steps whose save was finished, oldest first."""
     with storage.reading(storage.absolute(run_dir), "the checkpoints"):
         return sorted(int(path.name) for path in _folders(run_dir, _STEP) if storage.is_whole(path))
+
+
+def holds_ours(run_dir: PathLike) -> bool:
+    """Whether jaxlayout wrote any of the checkpoints."""
+    return any(seal.is_sealed(step_path(run_dir, step)) for step in steps(run_dir))
 
 
 def prune(run_dir: PathLike, keep: int | None) -> None:
@@ -37,9 +41,8 @@ def set_aside(path: PathLike) -> Path:
     damaged = storage.absolute(path)
     if not storage.is_local(damaged):
         raise UserError(f"Setting {damaged} aside needs a local disk. Move it yourself, and run again.")
-    places = (damaged.parent / (f"{damaged.name}.damaged" + f"-{n}" * (n > 1)) for n in itertools.count(1))
     with storage.writing(damaged):
-        return damaged.rename(next(place for place in places if not place.exists()))
+        return damaged.rename(storage.damaged_name(damaged))
 
 
 def clear_unfinished(run_dir: PathLike) -> None:

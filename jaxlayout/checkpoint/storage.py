@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import hashlib
+import itertools
 import os
 import re
 import secrets
@@ -175,6 +176,11 @@ def abandon(staging: Path) -> None:
     """Frees the space of a failed write, without hiding its error behind another."""
     with contextlib.suppress(OSError):
         _delete(staging)
+
+
+def damaged_name(path: Path) -> Path:
+    places = (path.parent / (f"{path.name}.damaged" + f"-{n}" * (n > 1)) for n in itertools.count(1))
+    return next(place for place in places if not place.exists())
 
 
 def _delete(path: Path) -> None:

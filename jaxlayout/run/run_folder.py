@@ -39,9 +39,9 @@ class RunFolder:
         return bool(self._stored_config())
 
     def refuse_if_foreign(self) -> None:
-        """A run writes config.yaml first, so that file vouches for the others, as its checkpoints do."""
+        """A run writes config.yaml first, so that file vouches for the others, as our checkpoints do."""
         found = [name for name in _FILES if (self.path / name).exists()]
-        if found and not self.has_begun and ("config.yaml" in found or not folder.steps(self.path)):
+        if found and not self.has_begun and not folder.holds_ours(self.path):
             raise UserError(
                 f"{self.path} holds {' and '.join(found)}, which jaxlayout did not write and would replace. "
                 "Choose another run_dir, or move those files."
@@ -51,8 +51,11 @@ class RunFolder:
         return _results(self._stored_config()) == _results(yaml.safe_load(to_yaml(config)))
 
     def keeps(self) -> int | None:
-        """`checkpoint.keep` of the command that last ran here."""
-        return (self._stored_config().get("checkpoint") or {}).get("keep")
+        """`checkpoint.keep` of the command that last ran here, or None if its record is in doubt."""
+        settings = self._stored_config().get("checkpoint")
+        keep = settings.get("keep") if isinstance(settings, dict) else None
+        whole = self._read("config.yaml").endswith(b"\n")  # Cut short, 10 would read as 1.
+        return keep if whole and type(keep) is int and keep > 0 else None
 
     def lacks_evaluation(self, step: int) -> bool:
         """Whether that step is logged without `eval_loss`, as when a signal cut its evaluation short."""
@@ -64,6 +67,8 @@ class RunFolder:
         with writing(self.path):
             if not resumed and self.has_begun and not self._was_started_with(config):
                 self._set_aside()
+            if not self.has_begun and self._read("config.yaml"):
+                self._keep_damaged("config.yaml")
             self._replace("config.yaml", to_yaml(config))
             self._replace("layout.json", json.dumps(layout.to_json(), indent=1) + "\n")
             kept = self._lines_until("metrics.jsonl", step) if resumed else []
@@ -112,8 +117,8 @@ class RunFolder:
 
     def _stored_config(self) -> dict[str, Any]:
         try:
-            node = yaml.safe_load((self.path / "config.yaml").read_bytes())
-        except (OSError, ValueError, yaml.YAMLError, RecursionError):
+            node = yaml.safe_load(self._read("config.yaml"))
+        except (ValueError, yaml.YAMLError, RecursionError):
             return {}
         return node if isinstance(node, dict) and {"format", "mesh", "layout", "prng"} <= node.keys() else {}
 
@@ -125,16 +130,27 @@ class RunFolder:
             if (self.path / name).exists():
                 (self.path / name).replace(place / name)
 
-    def _lines(self, name: str) -> list[str]:
-        file = self.path / name
-        *whole, last = (
-            (file.read_bytes() if file.exists() else b"").decode("utf-8-sig", "replace").split("\n")
+    def _keep_damaged(self, name: str) -> None:
+        copy = storage.damaged_name(self.path / name)
+        log.warning(
+            f"{self.path / name} is damaged. Writing it anew, and keeping the old one as {copy.name}."
         )
+        copy.write_bytes(self._read(name))
+
+    def _read(self, name: str) -> bytes:
+        with storage.reading(self.path, name):
+            return (self.path / name).read_bytes() if (self.path / name).exists() else b""
+
+    def _lines(self, name: str) -> list[str]:
+        *whole, last = self._read(name).decode("utf-8-sig", "replace").split("\n")
         # A kill or a full disk can cut the last line short.
         return [line.rstrip() + "\n" for line in whole + [last] * bool(_parsed(last)) if line.strip()]
 
     def _lines_until(self, name: str, step: int) -> list[str]:
-        return [line for line in self._lines(name) if _parsed(line).get("step", step) <= step]
+        steps = [(line, _parsed(line).get("step")) for line in self._lines(name)]
+        if any(at is None for _, at in steps):
+            self._keep_damaged(name)
+        return [line for line, at in steps if at is not None and at <= step]
 
     def _replace(self, name: str, text: str) -> None:
         if not storage.is_local(self.path):
@@ -161,8 +177,9 @@ def _text(line: dict[str, Any]) -> str:
 
 
 def _parsed(line: str) -> dict[str, Any]:
+    """Empty unless it is the line of a step."""
     try:
-        found = json.loads(line)
-    except json.JSONDecodeError:
+        found = json.loads(line, parse_constant=lambda _: None)
+    except (ValueError, RecursionError):
         return {}
-    return found if isinstance(found, dict) else {}
+    return found if isinstance(found, dict) and isinstance(found.get("step"), int) else {}
