@@ -42,12 +42,13 @@ def set_aside(path: PathLike) -> Path:
     if not storage.is_local(damaged):
         raise UserError(f"Setting {damaged} aside needs a local disk. Move it yourself, and run again.")
     with storage.writing(damaged):
-        return damaged.rename(storage.damaged_name(damaged))
+        storage.move(damaged, place := storage.damaged_name(damaged))
+    return place
 
 
 def clear_unfinished(run_dir: PathLike) -> None:
     """Removes what killed saves and removals left. No save may be in progress."""
-    for path in _folders(run_dir, rf"{_STEP}(?:\.[0-9a-f]{{8}}{re.escape(storage.UNFINISHED)})?"):
+    for path in sorted(_folders(run_dir, f"{_STEP}(?:{storage.ATTEMPT})?")):  # A step before its attempts.
         if not storage.is_whole(path):
             with storage.writing(path):
                 storage.remove(path)

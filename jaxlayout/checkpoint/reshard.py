@@ -81,8 +81,8 @@ def _check_destination(target: Path, sources: Sequence[Path]) -> None:
     def real(path: Path) -> str:
         return os.path.realpath(path) if storage.is_local(path) else str(path)
 
-    if os.path.lexists(target):
-        raise UserError(f"{target} already exists. Choose a new folder, or remove that one.")
+    with storage.writing(target):
+        storage.refuse_if_taken(target)
     if storage.UNFINISHED in target.name:
         raise UserError(f"A name with {storage.UNFINISHED} in it marks an unfinished folder. Choose another.")
     for source in sources:

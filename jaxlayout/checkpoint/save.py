@@ -68,6 +68,20 @@ class Saver:
             raise error
 
 
+def rehearse(path: Path) -> None:
+    """Saves one byte from every process as `path`, by the same steps as a run's state."""
+    shape, own, byte = (jax.process_count(),), jax.process_index(), np.zeros(1, np.uint8)
+    array = StoredArray("byte", Node("", ("byte",), "np.ndarray"), shape, "uint8", shape, byte.dtype, (1,))
+    _write(
+        path,
+        Contents({"byte": array}, items={"": None}),
+        [("byte", ((own, own + 1),), byte)],
+        {},
+        None,
+        Peers(),
+    )
+
+
 def _describe(tree: Any, layout: Layout) -> tuple[Contents, _Shards]:
     contents, shards = Contents(items={"": None}), []
     for number, (node, value) in enumerate(orbax_format.nodes_of(tree)):

@@ -10,6 +10,7 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 from urllib.parse import quote
@@ -17,19 +18,24 @@ from urllib.parse import quote
 import tensorstore as ts
 from etils import epath
 
+from jaxlayout.checkpoint import workers
 from jaxlayout.errors import Damaged, UserError
 
 PathLike = str | os.PathLike[str]
 
 UNFINISHED = ".orbax-checkpoint-tmp"
 """Ends the name of a folder that is being written or removed. Stock Orbax refuses such a folder too."""
+ATTEMPT = rf"\.[0-9a-f]{{8}}{re.escape(UNFINISHED)}"
+"""What such a name adds to the folder's own."""
 COMMIT_FILE = "commit_success.txt"
 """Written last. On an object store, where no rename is atomic, it alone marks a checkpoint as whole."""
-_CLAIM_FILE = "_unfinished"
+_MARK_FILE = "_unfinished"
+"""Lies in a folder that is being filled or emptied under its own name."""
 _MISREAD = r"(?s)^.*(?:\\|[\ud800-\udfff]|\.__lock(?=/))[^/]*"
 """A path up to the last name that TensorStore misreads: one with a backslash, not UTF-8, or like a lock's."""
 _aliases: dict[str, str] = {}
 """For such paths, the temporary links that TensorStore is given in their place."""
+_FAULTS = (OSError, ValueError, NotImplementedError)  # TensorStore raises all three.
 _DAMAGE_CODES = ("DATA_LOSS", "NOT_FOUND", "OUT_OF_RANGE", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
 
 
@@ -59,7 +65,8 @@ def kvstore(folder: Path, below: str = "") -> dict[str, Any]:
         spec = ts.KvStore.Spec(quote(f"{folder}/", safe=":/")).to_json()
         return spec | {"path": spec.get("path", "") + below}
     path = re.sub(_MISREAD, lambda match: _alias(match[0]), f"{folder}/")
-    return {"driver": "file", "path": path + below}
+    # Each file has one writer, in a folder that is not yet published, so it needs no lock and no rename.
+    return {"driver": "file", "path": path + below, "context": {"file_io_locking": {"mode": "non_atomic"}}}
 
 
 def _alias(folder: str) -> str:
@@ -94,6 +101,23 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
         write.result()
 
 
+def replace_file(path: Path, text: str) -> None:
+    """A kill leaves the old text or the new."""
+    if is_local(path):
+        draft = path.with_name(f".{path.name}.new")
+        write_through(draft, "w", text)
+        draft.replace(path)
+    else:
+        path.write_text(text)
+
+
+def write_through(path: Path, mode: str, text: str) -> None:
+    with open(path, mode, encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def reason(error: BaseException) -> str:
     """The message of an error, less the specs and source locations that TensorStore appends."""
     text = re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]
@@ -105,7 +129,7 @@ def reading(checkpoint: Path, what: str) -> Iterator[None]:
     """Tells damage from a passing fault, such as a denied permission or a lost connection."""
     try:
         yield
-    except (ValueError, OSError) as error:
+    except _FAULTS as error:
         from_system = re.search(r"os_error_code='(?!2')", str(error))
         if isinstance(error, FileNotFoundError) or (str(error).startswith(_DAMAGE_CODES) and not from_system):
             raise Damaged(checkpoint, f"{what}: {reason(error)}") from error
@@ -116,66 +140,111 @@ def reading(checkpoint: Path, what: str) -> Iterator[None]:
 def writing(path: PathLike) -> Iterator[None]:
     try:
         yield
-    except (ValueError, OSError) as error:
+    except _FAULTS as error:
         raise UserError(
-            f"Cannot write {path}: {reason(error)}\n"
-            "Check the free space and the permissions there. Other checkpoints are untouched."
+            f"Cannot write to {path}: {reason(error)}\n"
+            "Check the free space and the permissions there. Earlier checkpoints are untouched."
         ) from error
 
 
 def is_whole(path: Path) -> bool:
-    return UNFINISHED not in path.name and (is_local(path) or (path / COMMIT_FILE).exists())
+    if UNFINISHED in path.name:
+        return False
+    return not _is_marked(path) if is_local(path) else (path / COMMIT_FILE).exists()
+
+
+def _is_marked(path: Path) -> bool:
+    """A folder is empty just before it gets its mark and just after, and then an attempt lies beside it."""
+    return (path / _MARK_FILE).exists() or (
+        path.is_dir() and not any(path.iterdir()) and any(_attempts(path))
+    )
+
+
+def _attempts(path: Path) -> list[Path]:
+    pattern = re.escape(_stem(path)) + ATTEMPT
+    siblings = path.parent.iterdir() if is_local(path) and path.parent.exists() else ()
+    return [sibling for sibling in siblings if re.fullmatch(pattern, sibling.name)]
 
 
 def clear_attempts(path: Path) -> None:
-    """Removes what killed attempts to write `path` left on a local disk."""
-    for sibling in path.parent.iterdir() if path.parent.exists() else ():
-        if re.fullmatch(rf"{re.escape(_stem(path))}\.[0-9a-f]{{8}}{re.escape(UNFINISHED)}", sibling.name):
-            remove(sibling)
+    """Removes what killed attempts to write `path` left."""
+    for attempt in [path] * _is_marked(path) + _attempts(path):
+        remove(attempt)
+
+
+def refuse_if_taken(path: Path) -> None:
+    if (path.exists() or os.path.islink(path)) and not _is_marked(path):
+        raise UserError(f"{path} already exists. Choose a new folder, or remove that one.")
 
 
 def stage(path: Path) -> Path:
     """Makes the folder to write `path` in."""
-    if path.exists() and is_whole(path):
-        raise UserError(f"{path} already exists. Choose a new folder, or remove that one.")
-    if is_local(path):
-        clear_attempts(path)
-    elif (path / _CLAIM_FILE).exists():
-        remove(path)
-    elif path.exists():
-        raise UserError(f"{path} holds other files. Choose a new folder.")
+    refuse_if_taken(path)
+    clear_attempts(path)
     staging = _unfinished_name(path) if is_local(path) else path
     staging.mkdir(parents=True, exist_ok=True)
-    write_files(staging, {_CLAIM_FILE: b""})
+    write_files(staging, {_MARK_FILE: b""})
     return staging
 
 
 def publish(staging: Path, path: Path, commit_text: bytes) -> None:
     # Fails if a second writer cleared this folder meanwhile, in which case only a part of it is here.
-    (staging / _CLAIM_FILE).unlink()
+    (staging / _MARK_FILE).unlink()
     write_files(staging, {COMMIT_FILE: commit_text})
     if is_local(path):
-        os.rename(staging, path)
-        descriptor = os.open(path.parent, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+            move(staging, path)
+        except BaseException:
+            if _is_marked(path):
+                remove(path)
+            raise
+
+
+def move(source: Path, target: Path) -> None:
+    """Renames a local folder. A mounted bucket refuses, with one of many codes, so there its files move."""
+    try:
+        os.rename(source, target)
+    except OSError:
+        if not source.is_dir():
+            raise
+        target.mkdir()
+        (target / _MARK_FILE).touch()
+        _sync(target)
+        places = {old: target / old.relative_to(source) for old in sorted(source.rglob("*"))}
+        folders = [places.pop(old) for old in list(places) if old.is_dir() and not old.is_symlink()]
+        for folder in folders:
+            folder.mkdir()
+        workers.run_all(((0, partial(os.rename, *pair)) for pair in places.items()), 0, threads=32)
+        _sync(*folders, target)
+        (target / _MARK_FILE).unlink()
+        _sync(target)
+        delete(source)
+    _sync(target.parent)
 
 
 def remove(path: Path) -> None:
     """Removes a folder in such a way that a kill halfway leaves nothing that passes for a checkpoint."""
-    if is_local(path):
-        path = path.rename(_unfinished_name(path))
-    else:
+    if not is_local(path):
         (path / COMMIT_FILE).unlink(missing_ok=True)
-    _delete(path)
+        return delete(path)
+    doomed = _unfinished_name(path)
+    try:
+        os.rename(path, doomed)
+    except OSError:  # As in `move`.
+        if path.is_symlink():
+            raise
+        (path / _MARK_FILE).touch()
+        doomed.mkdir()
+        for child in sorted(path.iterdir(), key=lambda child: child.name == _MARK_FILE):
+            delete(child)
+        path.rmdir()
+    return delete(doomed)
 
 
 def abandon(staging: Path) -> None:
     """Frees the space of a failed write, without hiding its error behind another."""
     with contextlib.suppress(OSError):
-        _delete(staging)
+        delete(staging)
 
 
 def damaged_name(path: Path) -> Path:
@@ -183,7 +252,16 @@ def damaged_name(path: Path) -> Path:
     return next(place for place in places if not place.exists())
 
 
-def _delete(path: Path) -> None:
+def _sync(*folders: Path) -> None:
+    for folder in folders:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def delete(path: Path) -> None:
     if not is_local(path):
         epath.Path(path).rmtree()
     elif path.is_symlink() or path.is_file():
@@ -198,5 +276,5 @@ def _unfinished_name(path: Path) -> Path:
 
 def _stem(path: Path) -> str:
     """What the names of attempts on `path` begin with. It leaves room for their ending."""
-    name = os.fsencode(re.sub(rf"\.[0-9a-f]{{8}}{re.escape(UNFINISHED)}$", "", path.name))
+    name = os.fsencode(re.sub(f"{ATTEMPT}$", "", path.name))
     return os.fsdecode(name) if len(name) <= 224 else hashlib.sha256(name).hexdigest()

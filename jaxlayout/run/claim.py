@@ -3,29 +3,20 @@
 import contextlib
 import fcntl
 import os
+import threading
 import time
 import uuid
-from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
 from jaxlayout.checkpoint import storage
+from jaxlayout.checkpoint.save import rehearse
 from jaxlayout.checkpoint.storage import PathLike
 from jaxlayout.cluster.agreement import Peers, on_first
 from jaxlayout.errors import UserError, log
 
 _LOCK = ".jaxlayout.lock"
-
-
-@contextlib.contextmanager
-def writing(run_dir: PathLike) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to {run_dir}: {error}. Check the free space and the permissions there, "
-            "or choose another run_dir."
-        ) from None
+_PROBE = ".jaxlayout-probe"
 
 
 def refuse_if_live(run_dir: PathLike) -> None:
@@ -43,14 +34,15 @@ class Claim:
         self._made: list[Path] = []
         self._descriptors: list[int] = []
         self._owns_file = False
+        self._probes: list[Path] = []
+        self._probing = threading.Lock()
 
     def take(self, patience: float) -> None:
-        """Every process calls this. Process 0 locks the folder, and the others check that they see it."""
-        probe = self._path / on_first(self._take)
+        """Every process calls this. Process 0 locks the folder, and all try what the run will do there."""
 
         def look() -> None:
             deadline = time.monotonic() + patience  # A network file system shows a new file late.
-            while not probe.exists():
+            while not token.exists():
                 if time.monotonic() > deadline:
                     raise UserError(
                         f"{self._path} here is not the folder that process 0 writes to. Every process saves "
@@ -58,16 +50,24 @@ class Claim:
                     )
                 time.sleep(0.1)
 
-        try:
-            Peers().together(look)
-        finally:
-            on_first(lambda: probe.unlink(missing_ok=True))
+        with self._probing:
+            try:
+                token, trial = (self._path / name for name in on_first(self._take))
+                Peers().together(look)
+                rehearse(trial)
+            except BaseException:
+                with contextlib.suppress(UserError):
+                    self._clear_probes()
+                raise
+            on_first(self._clear_probes)
 
     def use(self) -> None:
         """The run goes ahead, so the lock file that a killed one left is this one's to remove."""
         self._owns_file = True
 
     def release(self) -> None:
+        if self._probing.acquire(timeout=2):  # A signal's thread may call this in the middle of `take`.
+            self._probing.release()
         with contextlib.suppress(OSError, IndexError):
             descriptor = self._descriptors.pop()
             try:
@@ -79,26 +79,31 @@ class Claim:
             for folder in self._made:
                 os.rmdir(folder)  # Fails, as it should, once the run has written anything.
 
-    def _take(self) -> str:
-        name = f".probe-{uuid.uuid4().hex}"
-        with writing(self._path):
+    def _take(self) -> list[str]:
+        """The names of a file for the other processes to find, and of a checkpoint to try."""
+        token = f"{_PROBE}/{uuid.uuid4().hex}"
+        with storage.writing(self._path):
             if storage.is_local(self._path):
                 self._made = list(takewhile(lambda p: not p.exists(), (self._path, *self._path.parents)))
                 self._path.mkdir(parents=True, exist_ok=True)
                 self._lock_folder()
             else:
                 log.warning(f"A lock needs a local disk, so nothing keeps a second run out of {self._path}.")
-            checkpoints = self._path / "checkpoints"
-            for folder in [checkpoints] * checkpoints.exists() + [self._path]:
-                try:
-                    (folder / name).write_text(name)
-                except OSError:
-                    with contextlib.suppress(OSError):
-                        (folder / name).unlink()
-                    raise
-                if folder == checkpoints:
-                    (folder / name).unlink()
-        return name
+            # The checkpoints may lie on another disk.
+            saves = f"checkpoints/{_PROBE}" if (self._path / "checkpoints").exists() else _PROBE
+            self._probes = [self._path / _PROBE, self._path / saves]
+            self._clear_probes()
+            (self._path / _PROBE).mkdir(parents=True)
+            storage.replace_file(self._path / token, "")
+            if storage.is_local(self._path):
+                storage.write_through(self._path / token, "a", "\n")
+        return [token, f"{saves}/0"]
+
+    def _clear_probes(self) -> None:
+        with storage.writing(self._path):
+            for probe in self._probes:
+                if probe.exists():
+                    storage.delete(probe)
 
     def _lock_folder(self) -> None:
         file = self._path / _LOCK

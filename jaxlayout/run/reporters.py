@@ -19,7 +19,6 @@ from jaxlayout.config.parse import plain
 from jaxlayout.config.schema import Config, ProfileConfig, WatchConfig
 from jaxlayout.errors import UserError, log, printable
 from jaxlayout.layout.mesh import format_mesh
-from jaxlayout.run.claim import writing
 from jaxlayout.run.run_folder import RunFolder
 from jaxlayout.run.start import Start
 from jaxlayout.run.watchers import Line, Watcher
@@ -142,7 +141,7 @@ class TensorBoard(Watcher):
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import SessionLog
 
-        with writing(self._folder):
+        with storage.writing(self._folder):
             self._folder.mkdir(exist_ok=True)
             self._writer = EventsWriter(str(self._folder / "events"), f".{time.time_ns()}")
         # Tells the reader to forget what an earlier attempt logged from this step on.
@@ -155,19 +154,19 @@ class TensorBoard(Watcher):
             self.sync()
 
     def sync(self) -> None:
-        with writing(self._folder):
+        with storage.writing(self._folder):
             self._writer.flush()
         self._flushed_at = time.monotonic()
 
     def close(self) -> None:
         if self._writer:
-            with writing(self._folder):
+            with storage.writing(self._folder):
                 self._writer.close()
 
     def _write(self, step: int, **content: Any) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
-        with writing(self._folder):
+        with storage.writing(self._folder):
             self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
 
 

@@ -2,10 +2,8 @@
 
 import itertools
 import json
-import os
 import time
 import uuid
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -15,7 +13,6 @@ from jaxlayout.config.compose import to_yaml
 from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError, log
 from jaxlayout.layout.record import Layout
-from jaxlayout.run.claim import writing
 
 _FILES = ("metrics.jsonl", "changes.jsonl", "layout.json", "config.yaml")
 _SAME_RESULTS = ("mesh", "layout", "checkpoint", "watch")
@@ -64,7 +61,7 @@ class RunFolder:
 
     def begin(self, config: Config, layout: Layout, step: int, resumed: bool, changes: list[str]) -> None:
         """Write the config and the layout, and drop the lines of steps that will be taken again."""
-        with writing(self.path):
+        with storage.writing(self.path):
             if not resumed and self.has_begun and not self._was_started_with(config):
                 self._set_aside()
             if not self.has_begun and self._read("config.yaml"):
@@ -91,15 +88,15 @@ class RunFolder:
         """Called before a save, so that no checkpoint outlasts its metrics when the machine goes down."""
         self.flush()
         if storage.is_local(self.path):
-            with writing(self.path):
-                _write_through(self.path / "metrics.jsonl", "a", "")
+            with storage.writing(self.path):
+                storage.write_through(self.path / "metrics.jsonl", "a", "")
 
     def flush(self) -> None:
         """An object store cannot append, so there the whole file is written again, now and then."""
         text, self._unwritten, self._written_at = "".join(self._unwritten), [], time.monotonic()
         if not text:
             return
-        with writing(self.path):
+        with storage.writing(self.path):
             if storage.is_local(self.path):
                 with (self.path / "metrics.jsonl").open("a") as file:
                     file.write(text)
@@ -112,7 +109,7 @@ class RunFolder:
             _text(_parsed(line) | values) if _parsed(line).get("step") == values["step"] else line
             for line in self._lines("metrics.jsonl")
         ]
-        with writing(self.path):
+        with storage.writing(self.path):
             self._replace("metrics.jsonl", "".join(lines))
 
     def _stored_config(self) -> dict[str, Any]:
@@ -153,19 +150,7 @@ class RunFolder:
         return [line for line, at in steps if at is not None and at <= step]
 
     def _replace(self, name: str, text: str) -> None:
-        if not storage.is_local(self.path):
-            (self.path / name).write_text(text)
-            return
-        draft = self.path / f".{name}.new"
-        _write_through(draft, "w", text)
-        draft.replace(self.path / name)
-
-
-def _write_through(path: Path, mode: str, text: str) -> None:
-    with open(path, mode, encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
+        storage.replace_file(self.path / name, text)
 
 
 def _results(config: dict[str, Any]) -> dict[str, Any]:

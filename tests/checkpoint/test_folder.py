@@ -48,7 +48,7 @@ def test_a_kill_in_a_save_or_a_removal_leaves_no_step(run, monkeypatch):
 
     staging = storage.stage(folder.step_path(run, 11))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(storage, "_delete", killed)
+        patch.setattr(storage, "delete", killed)
         folder.prune(run, 2)
     assert folder.steps(run) == [9, 10]
     assert open_checkpoint(run).step == 10

@@ -165,7 +165,7 @@ def test_a_failed_save_is_reported_and_leaves_only_earlier_checkpoints(copy, mon
 
     before = snapshot(copy.parent)
     monkeypatch.setattr(Writer, failing, full)
-    with pytest.raises(UserError, match=r"Cannot write .*8: .*No space left"):
+    with pytest.raises(UserError, match=r"Cannot write to .*8: .*No space left"):
         save(copy.parent / "8", state())
     assert snapshot(copy.parent) == before
 

@@ -41,8 +41,10 @@ def no_compiling(monkeypatch):
 
 
 def test_a_failed_save_stops_the_run_and_prunes_nothing(begun, monkeypatch, assert_undisturbed):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
+    def full(writer, *chunk, write=Writer.write_chunk):
+        if writer.staging.name.startswith("8."):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(writer, *chunk)
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="checkpoints/8.*No space left"):
         patch.setattr(Writer, "write_chunk", full)
