@@ -17,8 +17,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxlayout.checkpoint import folder
-from jaxlayout.checkpoint.storage import UNFINISHED
-from jaxlayout.checkpoint.verification import verify
+from jaxlayout.checkpoint.filesystem import UNFINISHED
+from jaxlayout.checkpoint.tools.verify import verify
 from jaxlayout.layout.paths import flatten
 from tests.cluster.launch import TRAIN, Job
 

@@ -20,8 +20,8 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from jaxlayout.checkpoint.format.writer import Writer
 from jaxlayout.checkpoint.save import Saver
-from jaxlayout.checkpoint.writer import Writer
 from jaxlayout.config.schema import LayoutConfig, MeshConfig, Rule
 from jaxlayout.layout.mesh import build_mesh
 from jaxlayout.layout.paths import flatten
@@ -41,7 +41,7 @@ def without_checksums():
 
     with (
         mock.patch.object(Writer, "_spec", bare),
-        mock.patch("jaxlayout.checkpoint.seal.chunk_checksum", lambda *_: "0" * 8),
+        mock.patch("jaxlayout.checkpoint.format.seal.chunk_checksum", lambda *_: "0" * 8),
     ):
         yield
 

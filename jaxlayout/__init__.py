@@ -7,11 +7,11 @@ from jaxlayout.errors import UserError
 from jaxlayout.versions import explaining_imports
 
 if TYPE_CHECKING:
-    from jaxlayout.checkpoint.comparison import diff
-    from jaxlayout.checkpoint.inspection import inspect
-    from jaxlayout.checkpoint.reshard import reshard
-    from jaxlayout.checkpoint.slicing import read_slice
-    from jaxlayout.checkpoint.verification import verify
+    from jaxlayout.checkpoint.tools.diff import diff
+    from jaxlayout.checkpoint.tools.inspect import inspect
+    from jaxlayout.checkpoint.tools.reshard import reshard
+    from jaxlayout.checkpoint.tools.slice import read_slice
+    from jaxlayout.checkpoint.tools.verify import verify
     from jaxlayout.own_loop import Setup
     from jaxlayout.step.optimizer import mask
 
@@ -19,12 +19,12 @@ __all__ = ["Setup", "UserError", "diff", "inspect", "mask", "read_slice", "resha
 
 _HOMES = {
     "Setup": "own_loop",
-    "diff": "checkpoint.comparison",
-    "inspect": "checkpoint.inspection",
+    "diff": "checkpoint.tools.diff",
+    "inspect": "checkpoint.tools.inspect",
     "mask": "step.optimizer",
-    "read_slice": "checkpoint.slicing",
-    "reshard": "checkpoint.reshard",
-    "verify": "checkpoint.verification",
+    "read_slice": "checkpoint.tools.slice",
+    "reshard": "checkpoint.tools.reshard",
+    "verify": "checkpoint.tools.verify",
 }
 
 

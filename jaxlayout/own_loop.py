@@ -9,9 +9,9 @@ import jax
 
 from jaxlayout import prng
 from jaxlayout.checkpoint import folder
+from jaxlayout.checkpoint.format.reader import open_checkpoint
 from jaxlayout.checkpoint.restore import restore
 from jaxlayout.checkpoint.save import Saver
-from jaxlayout.checkpoint.stored import open_checkpoint
 from jaxlayout.cluster import joining
 from jaxlayout.cluster.agreement import require_same_config
 from jaxlayout.config.compose import load_config

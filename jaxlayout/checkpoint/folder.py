@@ -3,21 +3,22 @@
 import re
 from pathlib import Path
 
-from jaxlayout.checkpoint import seal, storage
-from jaxlayout.checkpoint.storage import PathLike
+from jaxlayout.checkpoint import filesystem
+from jaxlayout.checkpoint.filesystem import PathLike
+from jaxlayout.checkpoint.format import seal
 from jaxlayout.errors import UserError
 
 _STEP = "(?:0|[1-9][0-9]*)"
 
 
 def step_path(run_dir: PathLike, step: int) -> Path:
-    return storage.absolute(run_dir) / "checkpoints" / str(step)
+    return filesystem.absolute(run_dir) / "checkpoints" / str(step)
 
 
 def steps(run_dir: PathLike) -> list[int]:
     """The steps whose save was finished, oldest first."""
-    with storage.reading(storage.absolute(run_dir), "the checkpoints"):
-        return sorted(int(path.name) for path in _folders(run_dir, _STEP) if storage.is_whole(path))
+    with filesystem.reading(filesystem.absolute(run_dir), "the checkpoints"):
+        return sorted(int(path.name) for path in _folders(run_dir, _STEP) if filesystem.is_whole(path))
 
 
 def holds_ours(run_dir: PathLike) -> bool:
@@ -32,26 +33,26 @@ def prune(run_dir: PathLike, keep: int | None) -> None:
             f"checkpoint.keep is {keep}, which would remove every checkpoint. Set it to 1 or more."
         )
     for step in steps(run_dir)[:-keep] if keep else []:
-        with storage.writing(step_path(run_dir, step)):
-            storage.remove(step_path(run_dir, step))
+        with filesystem.writing(step_path(run_dir, step)):
+            filesystem.remove(step_path(run_dir, step))
 
 
 def set_aside(path: PathLike) -> Path:
     """Renames a damaged checkpoint so that it is neither resumed nor pruned. Returns where it now is."""
-    damaged = storage.absolute(path)
-    if not storage.is_local(damaged):
+    damaged = filesystem.absolute(path)
+    if not filesystem.is_local(damaged):
         raise UserError(f"Setting {damaged} aside needs a local disk. Move it yourself, and run again.")
-    with storage.writing(damaged):
-        storage.move(damaged, place := storage.damaged_name(damaged))
+    with filesystem.writing(damaged):
+        filesystem.move(damaged, place := filesystem.damaged_name(damaged))
     return place
 
 
 def clear_unfinished(run_dir: PathLike) -> None:
     """Removes what killed saves and removals left. No save may be in progress."""
-    for path in sorted(_folders(run_dir, f"{_STEP}(?:{storage.ATTEMPT})?")):  # A step before its attempts.
-        if not storage.is_whole(path):
-            with storage.writing(path):
-                storage.remove(path)
+    for path in sorted(_folders(run_dir, f"{_STEP}(?:{filesystem.ATTEMPT})?")):  # A step before its attempts.
+        if not filesystem.is_whole(path):
+            with filesystem.writing(path):
+                filesystem.remove(path)
 
 
 def _folders(run_dir: PathLike, pattern: str) -> list[Path]:

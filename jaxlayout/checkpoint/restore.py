@@ -7,40 +7,27 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlayout.checkpoint import boxes, workers
+from jaxlayout.checkpoint import boxes, streaming
 from jaxlayout.checkpoint.boxes import Box, Shape
-from jaxlayout.checkpoint.contents import StoredArray
-from jaxlayout.checkpoint.matching import check_targets
-from jaxlayout.checkpoint.reader import Reader
-from jaxlayout.checkpoint.stored import Stored
-from jaxlayout.checkpoint.warm_start import plan_weights
+from jaxlayout.checkpoint.format.contents import StoredArray
+from jaxlayout.checkpoint.format.reader import Reader, Stored
 from jaxlayout.cluster.agreement import Peers
+from jaxlayout.errors import UserError, listed
 
 Targets = Mapping[str, jax.ShapeDtypeStruct]
 _BATCH_BYTES = 256 << 20
 _IN_FLIGHT_BYTES = 512 << 20
+_MOST_LINES = 40
 
 
 def restore(stored: Stored, targets: Targets) -> dict[str, jax.Array]:
     """The arrays at the targets' paths, in the targets' shardings. Other stored arrays are not read."""
     sources = {path: path for path in targets}
     check_targets(stored, targets, sources)
-    return _load(stored, targets, sources)
+    return load_arrays(stored, targets, sources)
 
 
-def restore_weights(
-    stored: Stored,
-    targets: Targets,
-    *,
-    rename: Mapping[str, str],
-    fresh: Sequence[str],
-    ignore: Sequence[str],
-) -> dict[str, jax.Array]:
-    """The arrays that `plan_weights` finds for a warm start. The caller initialises the rest."""
-    return _load(stored, targets, plan_weights(stored, targets, rename=rename, fresh=fresh, ignore=ignore))
-
-
-def _load(stored: Stored, targets: Targets, sources: Mapping[str, str]) -> dict[str, jax.Array]:
+def load_arrays(stored: Stored, targets: Targets, sources: Mapping[str, str]) -> dict[str, jax.Array]:
     restored: dict[str, jax.Array] = {}
 
     def load() -> None:
@@ -48,7 +35,7 @@ def _load(stored: Stored, targets: Targets, sources: Mapping[str, str]) -> dict[
         for batch in _batches({path: stored.arrays[source] for path, source in sources.items()}):
             shards = {path: _empty_shards(array, targets[path]) for path, array in batch.items()}
             jobs = (job for path, array in batch.items() for job in _reads(reader, array, shards[path]))
-            workers.run_all(jobs, _IN_FLIGHT_BYTES, threads=8)
+            streaming.run_all(jobs, _IN_FLIGHT_BYTES, threads=8)
             for path, array in batch.items():
                 restored[path] = _place(array, targets[path], shards.pop(path))
 
@@ -100,3 +87,35 @@ def _typed(data: jax.Array, target: jax.ShapeDtypeStruct) -> jax.Array:
     if jax.dtypes.issubdtype(target.dtype, jax.dtypes.prng_key):
         return jax.random.wrap_key_data(data, dtype=target.dtype)
     return data
+
+
+def check_targets(stored: Stored, targets: Mapping[str, Any], sources: Mapping[str, str]) -> None:
+    refuse_any(f"The checkpoint {stored.path} does not fit this run.", find_misfits(stored, targets, sources))
+
+
+def find_misfits(
+    stored: Stored, targets: Mapping[str, Any], sources: Mapping[str, str]
+) -> dict[str, list[str]]:
+    missing, shapes, dtypes, narrowed = [], [], [], []
+    for path, source in sources.items():
+        array, target = stored.arrays.get(source), targets[path]
+        if array is None:
+            missing.append(path)
+        elif array.shape != tuple(target.shape):
+            shapes.append(f"{path}: stored {array.shape}, wanted {tuple(target.shape)}")
+        elif array.dtype != str(target.dtype):
+            dtypes.append(f"{path}: stored {array.dtype}, wanted {target.dtype}")
+        elif jax.dtypes.canonicalize_dtype(array.data_dtype) != array.data_dtype:
+            narrowed.append(f"{path}: {array.dtype}")
+    return {
+        "Not in the checkpoint": missing,
+        "Of another shape": shapes,
+        "Of another dtype (`jaxlayout reshard --dtype` casts floating arrays)": dtypes,
+        "Too wide for JAX (set JAX_ENABLE_X64=1)": narrowed,
+    }
+
+
+def refuse_any(headline: str, problems: Mapping[str, Sequence[str]]) -> None:
+    lines = [f"{title}:\n{listed(entries, _MOST_LINES)}" for title, entries in problems.items() if entries]
+    if lines:
+        raise UserError("\n".join([headline, *lines]))

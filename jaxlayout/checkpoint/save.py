@@ -13,11 +13,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlayout.checkpoint import boxes, orbax_format, storage, workers
+from jaxlayout.checkpoint import boxes, filesystem, streaming
 from jaxlayout.checkpoint.boxes import Box
-from jaxlayout.checkpoint.contents import Contents, Node, StoredArray
-from jaxlayout.checkpoint.storage import PathLike
-from jaxlayout.checkpoint.writer import Checksums, Writer, check_storable
+from jaxlayout.checkpoint.filesystem import PathLike
+from jaxlayout.checkpoint.format import orbax_metadata
+from jaxlayout.checkpoint.format.contents import Contents, Node, StoredArray
+from jaxlayout.checkpoint.format.writer import Checksums, Writer, check_storable
 from jaxlayout.cluster.agreement import Peers
 from jaxlayout.errors import UserError
 from jaxlayout.layout.record import Layout
@@ -45,7 +46,7 @@ class Saver:
         shards = [(name, box, _on_host(data)) for name, box, data in shards]
         size = math.prod(layout.mesh.values())
         device_ids = [device.id for device in jax.devices()[:size]] if size < jax.device_count() else None
-        peers, folder = Peers(), storage.absolute(path)
+        peers, folder = Peers(), filesystem.absolute(path)
 
         def work() -> None:
             try:
@@ -84,7 +85,7 @@ def rehearse(path: Path) -> None:
 
 def _describe(tree: Any, layout: Layout) -> tuple[Contents, _Shards]:
     contents, shards = Contents(items={"": None}), []
-    for number, (node, value) in enumerate(orbax_format.nodes_of(tree)):
+    for number, (node, value) in enumerate(orbax_metadata.nodes_of(tree)):
         path = node.path(prefixed=False)
         if value is None:
             contents.empties[path] = node
@@ -140,8 +141,8 @@ def _write(
     peers: Peers,
 ) -> None:
     def stage(_: object) -> str:
-        with storage.writing(path):
-            return str(storage.stage(path))
+        with filesystem.writing(path):
+            return str(filesystem.stage(path))
 
     def chunks(writer: Writer) -> Iterator[tuple[int, Any]]:
         while shards:
@@ -151,23 +152,23 @@ def _write(
                 yield 2 * part.nbytes, partial(writer.write_chunk, name, position, piece, part)
 
     def write_shards() -> Checksums:
-        with storage.writing(path):
+        with filesystem.writing(path):
             writers.append(Writer(staging, contents))
-            workers.run_all(chunks(writers[0]), _IN_FLIGHT_BYTES, threads=16)
+            streaming.run_all(chunks(writers[0]), _IN_FLIGHT_BYTES, threads=16)
         return {name: found for name, found in writers[0].checksums.items() if found}
 
     def commit(receipts: list[Checksums]) -> None:
         for receipt in receipts[1:]:
             for name, found in receipt.items():
                 writers[0].checksums[name] |= {int(number): crc for number, crc in found.items()}
-        with storage.writing(path):
+        with filesystem.writing(path):
             writers[0].commit(path, record, device_ids, copied={})
 
     writers: list[Writer] = []
-    staging = storage.as_path(peers.together(lambda: None, stage))
+    staging = filesystem.as_path(peers.together(lambda: None, stage))
     try:
         peers.together(write_shards, commit)
     except UserError:
         if jax.process_index() == 0:
-            storage.abandon(staging)
+            filesystem.abandon(staging)
         raise

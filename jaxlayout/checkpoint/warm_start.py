@@ -1,12 +1,28 @@
-"""Finds a model's parameters among a checkpoint's, for `init.weights`, from metadata alone."""
+"""`init.weights`: finds a model's parameters among a checkpoint's, from metadata alone, and loads them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxlayout.checkpoint.matching import find_misfits, refuse_any
-from jaxlayout.checkpoint.stored import Stored
+import jax
+
+from jaxlayout.checkpoint.format.reader import Stored
+from jaxlayout.checkpoint.restore import Targets, find_misfits, load_arrays, refuse_any
 from jaxlayout.errors import UserError, nearest
 from jaxlayout.layout.patterns import selects
+
+
+def restore_weights(
+    stored: Stored,
+    targets: Targets,
+    *,
+    rename: Mapping[str, str],
+    fresh: Sequence[str],
+    ignore: Sequence[str],
+) -> dict[str, jax.Array]:
+    """The arrays that `plan_weights` finds for a warm start. The caller initialises the rest."""
+    return load_arrays(
+        stored, targets, plan_weights(stored, targets, rename=rename, fresh=fresh, ignore=ignore)
+    )
 
 
 def plan_weights(

@@ -21,7 +21,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--rtol", metavar="X", type=float, help="with neither, the bits must be the same")
     arguments = parser.parse_args(argv)
 
-    from jaxlayout.checkpoint.comparison import diff
+    from jaxlayout.checkpoint.tools.diff import diff
 
     differences = diff(**vars(arguments))
     for difference in differences:

@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args(argv)
 
-    from jaxlayout.checkpoint.inspection import inspect
+    from jaxlayout.checkpoint.tools.inspect import inspect
 
     report = inspect(arguments.checkpoint)
     print(json.dumps(report, indent=2) if arguments.json else printable("\n".join(_lines(report))))

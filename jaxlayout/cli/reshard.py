@@ -19,8 +19,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--member", metavar="I", type=int, help="take this member out of an ensemble")
     arguments = parser.parse_intermixed_args(argv)
 
-    from jaxlayout.checkpoint.inspection import inspect
-    from jaxlayout.checkpoint.reshard import reshard
+    from jaxlayout.checkpoint.tools.inspect import inspect
+    from jaxlayout.checkpoint.tools.reshard import reshard
 
     reshard(**vars(arguments))
     written = inspect(arguments.destination)

@@ -17,7 +17,7 @@ def main(argv: list[str]) -> int:
     )
     arguments = parser.parse_args(argv)
 
-    from jaxlayout.checkpoint.slicing import read_slice
+    from jaxlayout.checkpoint.tools.slice import read_slice
 
     values = read_slice(arguments.checkpoint, arguments.expression)
     if arguments.out:

@@ -12,7 +12,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("checkpoint", metavar="CKPT", help=ANY_CHECKPOINT)
     arguments = parser.parse_args(argv)
 
-    from jaxlayout.checkpoint.verification import verify
+    from jaxlayout.checkpoint.tools.verify import verify
 
     verdict = verify(arguments.checkpoint)
     size = format_bytes(verdict.bytes_read)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import jax
 
 from jaxlayout.checkpoint import folder
-from jaxlayout.checkpoint.writer import check_tree
+from jaxlayout.checkpoint.format.writer import check_tree
 from jaxlayout.cluster import joining
 from jaxlayout.cluster.agreement import on_first, require_same, require_same_config
 from jaxlayout.config.schema import Config
@@ -15,9 +15,9 @@ from jaxlayout.layout.mesh import build_mesh
 from jaxlayout.layout.shardings import as_placed
 from jaxlayout.run import identity, process_settings, reporters
 from jaxlayout.run.checkpoints import Checkpoints
-from jaxlayout.run.claim import Claim
 from jaxlayout.run.evaluation import Evaluation
 from jaxlayout.run.feed import training_feed
+from jaxlayout.run.folder_lock import Claim
 from jaxlayout.run.loop import Loop, evaluates
 from jaxlayout.run.reporters import say
 from jaxlayout.run.run_folder import RunFolder, default_run_dir

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from jaxlayout.adapters.interface import Arrays
-from jaxlayout.checkpoint import storage
+from jaxlayout.checkpoint import filesystem
 from jaxlayout.config import targets
 from jaxlayout.config.parse import plain
 from jaxlayout.config.schema import Config, ProfileConfig, WatchConfig
@@ -28,8 +28,8 @@ from jaxlayout.step.placement import Arrangement
 _FLUSH_SECONDS = 5
 
 
-def check(watch: WatchConfig, run_dir: storage.PathLike) -> None:
-    if not storage.is_local(run_dir) and (watch.tensorboard or watch.profile.first):
+def check(watch: WatchConfig, run_dir: filesystem.PathLike) -> None:
+    if not filesystem.is_local(run_dir) and (watch.tensorboard or watch.profile.first):
         raise UserError(
             f"watch.tensorboard and watch.profile need a local disk, which {run_dir} is not. "
             "Switch them off, or send the metrics elsewhere with watch.trackers."
@@ -141,7 +141,7 @@ class TensorBoard(Watcher):
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import SessionLog
 
-        with storage.writing(self._folder):
+        with filesystem.writing(self._folder):
             self._folder.mkdir(exist_ok=True)
             self._writer = EventsWriter(str(self._folder / "events"), f".{time.time_ns()}")
         # Tells the reader to forget what an earlier attempt logged from this step on.
@@ -154,19 +154,19 @@ class TensorBoard(Watcher):
             self.sync()
 
     def sync(self) -> None:
-        with storage.writing(self._folder):
+        with filesystem.writing(self._folder):
             self._writer.flush()
         self._flushed_at = time.monotonic()
 
     def close(self) -> None:
         if self._writer:
-            with storage.writing(self._folder):
+            with filesystem.writing(self._folder):
                 self._writer.close()
 
     def _write(self, step: int, **content: Any) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
-        with storage.writing(self._folder):
+        with filesystem.writing(self._folder):
             self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from jaxlayout.checkpoint import folder, storage
+from jaxlayout.checkpoint import filesystem, folder
 from jaxlayout.config.compose import to_yaml
 from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError, log
@@ -26,7 +26,7 @@ def default_run_dir() -> str:
 
 class RunFolder:
     def __init__(self, path: str) -> None:
-        self.path = storage.as_path(path)
+        self.path = filesystem.as_path(path)
         self.logged_steps = 0
         self._unwritten: list[str] = []
         self._written_at = time.monotonic()
@@ -61,7 +61,7 @@ class RunFolder:
 
     def begin(self, config: Config, layout: Layout, step: int, resumed: bool, changes: list[str]) -> None:
         """Write the config and the layout, and drop the lines of steps that will be taken again."""
-        with storage.writing(self.path):
+        with filesystem.writing(self.path):
             if not resumed and self.has_begun and not self._was_started_with(config):
                 self._set_aside()
             if not self.has_begun and self._read("config.yaml"):
@@ -81,23 +81,23 @@ class RunFolder:
     def log(self, line: dict[str, Any]) -> None:
         self._unwritten.append(_text(line))
         self.logged_steps += 1
-        if storage.is_local(self.path) or time.monotonic() - self._written_at > _UPLOAD_SECONDS:
+        if filesystem.is_local(self.path) or time.monotonic() - self._written_at > _UPLOAD_SECONDS:
             self.flush()
 
     def sync(self) -> None:
         """Called before a save, so that no checkpoint outlasts its metrics when the machine goes down."""
         self.flush()
-        if storage.is_local(self.path):
-            with storage.writing(self.path):
-                storage.write_through(self.path / "metrics.jsonl", "a", "")
+        if filesystem.is_local(self.path):
+            with filesystem.writing(self.path):
+                filesystem.write_through(self.path / "metrics.jsonl", "a", "")
 
     def flush(self) -> None:
         """An object store cannot append, so there the whole file is written again, now and then."""
         text, self._unwritten, self._written_at = "".join(self._unwritten), [], time.monotonic()
         if not text:
             return
-        with storage.writing(self.path):
-            if storage.is_local(self.path):
+        with filesystem.writing(self.path):
+            if filesystem.is_local(self.path):
                 with (self.path / "metrics.jsonl").open("a") as file:
                     file.write(text)
             else:
@@ -109,7 +109,7 @@ class RunFolder:
             _text(_parsed(line) | values) if _parsed(line).get("step") == values["step"] else line
             for line in self._lines("metrics.jsonl")
         ]
-        with storage.writing(self.path):
+        with filesystem.writing(self.path):
             self._replace("metrics.jsonl", "".join(lines))
 
     def _stored_config(self) -> dict[str, Any]:
@@ -128,14 +128,14 @@ class RunFolder:
                 (self.path / name).replace(place / name)
 
     def _keep_damaged(self, name: str) -> None:
-        copy = storage.damaged_name(self.path / name)
+        copy = filesystem.damaged_name(self.path / name)
         log.warning(
             f"{self.path / name} is damaged. Writing it anew, and keeping the old one as {copy.name}."
         )
         copy.write_bytes(self._read(name))
 
     def _read(self, name: str) -> bytes:
-        with storage.reading(self.path, name):
+        with filesystem.reading(self.path, name):
             return (self.path / name).read_bytes() if (self.path / name).exists() else b""
 
     def _lines(self, name: str) -> list[str]:
@@ -150,7 +150,7 @@ class RunFolder:
         return [line for line, at in steps if at is not None and at <= step]
 
     def _replace(self, name: str, text: str) -> None:
-        storage.replace_file(self.path / name, text)
+        filesystem.replace_file(self.path / name, text)
 
 
 def _results(config: dict[str, Any]) -> dict[str, Any]:

@@ -59,11 +59,11 @@ class _Supervisor:
 
         from jaxlayout.cluster import joining
         from jaxlayout.cluster.agreement import Peers, key_value_store
-        from jaxlayout.run import claim
+        from jaxlayout.run import folder_lock
 
         # Joining a live run's coordinator a second time would bring that run down.
         if run_dir:
-            claim.refuse_if_live(run_dir)
+            folder_lock.refuse_if_live(run_dir)
         joining.join(self._config, simulate)
         self._process = jax.process_index()
         if self._process:

@@ -10,8 +10,9 @@ import jax
 from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.checkpoint import folder
-from jaxlayout.checkpoint.restore import restore, restore_weights
-from jaxlayout.checkpoint.stored import Stored, open_checkpoint
+from jaxlayout.checkpoint.format.reader import Stored, open_checkpoint
+from jaxlayout.checkpoint.restore import restore
+from jaxlayout.checkpoint.warm_start import restore_weights
 from jaxlayout.cluster.agreement import Peers, on_first
 from jaxlayout.config.schema import InitConfig
 from jaxlayout.errors import Damaged, UserError, listed, log

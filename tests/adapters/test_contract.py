@@ -7,8 +7,8 @@ import jax
 import numpy as np
 import pytest
 
+from jaxlayout.checkpoint.format.reader import open_checkpoint
 from jaxlayout.checkpoint.restore import restore
-from jaxlayout.checkpoint.stored import open_checkpoint
 from jaxlayout.errors import UserError
 from jaxlayout.run.driver import training_feed
 from jaxlayout.run.start import initial_state

@@ -16,10 +16,9 @@ jax.distributed.initialize(
     cluster_detection_method="deactivate",
 )
 
-from jaxlayout.checkpoint.reader import Reader  # noqa: E402
+from jaxlayout.checkpoint.format.reader import Reader, open_checkpoint  # noqa: E402
+from jaxlayout.checkpoint.format.writer import Writer  # noqa: E402
 from jaxlayout.checkpoint.restore import restore  # noqa: E402
-from jaxlayout.checkpoint.stored import open_checkpoint  # noqa: E402
-from jaxlayout.checkpoint.writer import Writer  # noqa: E402
 from jaxlayout.errors import UserError  # noqa: E402
 from tests.checkpoint import states  # noqa: E402
 

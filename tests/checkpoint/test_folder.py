@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from jaxlayout.checkpoint import folder, storage
+from jaxlayout.checkpoint import filesystem, folder
+from jaxlayout.checkpoint.format.reader import open_checkpoint
 from jaxlayout.checkpoint.restore import restore
-from jaxlayout.checkpoint.stored import open_checkpoint
 from jaxlayout.errors import UserError
 from tests.checkpoint.states import bits, random, save, targets
 
@@ -16,12 +16,12 @@ TREE = {"params": {"w": random(4)}}
 def run(request, tmp_path, monkeypatch):
     """Steps 2, 9 and 10. The object store is a local folder in which nothing may be renamed."""
     if request.param == "object store":
-        monkeypatch.setattr(storage, "is_local", lambda _: False)
+        monkeypatch.setattr(filesystem, "is_local", lambda _: False)
         monkeypatch.setattr(
-            storage, "kvstore", lambda *parts: {"driver": "file", "path": os.path.join(*parts, "")}
+            filesystem, "kvstore", lambda *parts: {"driver": "file", "path": os.path.join(*parts, "")}
         )
-        monkeypatch.setattr(storage, "as_path", Path)
-        monkeypatch.setattr(storage.os, "rename", None)
+        monkeypatch.setattr(filesystem, "as_path", Path)
+        monkeypatch.setattr(filesystem.os, "rename", None)
     for step in (10, 2, 9):
         save(folder.step_path(tmp_path, step), TREE, step=step)
     (tmp_path / "checkpoints" / "notes").mkdir()
@@ -46,9 +46,9 @@ def test_a_kill_in_a_save_or_a_removal_leaves_no_step(run, monkeypatch):
     def killed(*_):
         raise KeyboardInterrupt
 
-    staging = storage.stage(folder.step_path(run, 11))
+    staging = filesystem.stage(folder.step_path(run, 11))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(storage, "delete", killed)
+        patch.setattr(filesystem, "delete", killed)
         folder.prune(run, 2)
     assert folder.steps(run) == [9, 10]
     assert open_checkpoint(run).step == 10

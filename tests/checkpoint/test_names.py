@@ -11,7 +11,7 @@ from jaxlayout.checkpoint.huggingface_export import export
 from orbax.checkpoint import v1
 
 import jaxlayout
-from jaxlayout.checkpoint import storage
+from jaxlayout.checkpoint import filesystem
 from jaxlayout.errors import UserError
 from tests import runs
 from tests.checkpoint.states import bits, random, save
@@ -92,9 +92,11 @@ def test_a_step_up_from_a_link_leads_where_the_system_says(tmp_path):
 def test_what_is_an_address_and_what_is_a_folder():
     """Only names are worked out here. Nothing is opened."""
     for name in ("/gs/team/run", "/s3/run", "/az/run", "/hf/run", "/runs/a://b"):
-        assert storage.absolute(name) == Path(name) and storage.is_local(storage.absolute(name) / "x")
-        assert storage.kvstore(storage.absolute(name))["driver"] == "file"
-    spec = storage.kvstore(storage.absolute("gs://bucket/a#b?c%41 é"), "w/")
+        assert filesystem.absolute(name) == Path(name) and filesystem.is_local(
+            filesystem.absolute(name) / "x"
+        )
+        assert filesystem.kvstore(filesystem.absolute(name))["driver"] == "file"
+    spec = filesystem.kvstore(filesystem.absolute("gs://bucket/a#b?c%41 é"), "w/")
     assert (spec["bucket"], spec["path"]) == ("bucket", "a#b?c%41 é/w/")
     with pytest.raises(UserError, match="no folder that jaxlayout can reach"):
-        storage.absolute("ftp://host/run")
+        filesystem.absolute("ftp://host/run")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from jaxlayout.checkpoint.comparison import diff
+from jaxlayout.checkpoint.tools.diff import diff
 from tests.checkpoint.states import flip, state
 from tests.cluster.launch import ROOT, free_port
 

@@ -10,11 +10,12 @@ import orbax.checkpoint as ocp
 import pytest
 from orbax.checkpoint import v1
 
-from jaxlayout.checkpoint import boxes, folder, seal, storage
+from jaxlayout.checkpoint import boxes, filesystem, folder
+from jaxlayout.checkpoint.format import seal
+from jaxlayout.checkpoint.format.reader import open_checkpoint
+from jaxlayout.checkpoint.format.writer import Writer
 from jaxlayout.checkpoint.restore import restore
 from jaxlayout.checkpoint.save import Saver
-from jaxlayout.checkpoint.stored import open_checkpoint
-from jaxlayout.checkpoint.writer import Writer
 from jaxlayout.config.schema import LayoutConfig, Rule
 from jaxlayout.errors import Damaged, UserError
 from tests.checkpoint.states import RUN, abstract, bits, placed, random, save, snapshot, state, targets
@@ -183,10 +184,10 @@ def test_a_newer_format_is_refused_but_is_not_damage(copy):
 
 
 def test_a_writer_whose_folder_was_cleared_publishes_nothing(tmp_path):
-    path = storage.absolute(tmp_path / "c")
-    first = storage.stage(path)
-    storage.stage(path)
-    storage.write_files(first, {"late": b"chunk"})
+    path = filesystem.absolute(tmp_path / "c")
+    first = filesystem.stage(path)
+    filesystem.stage(path)
+    filesystem.write_files(first, {"late": b"chunk"})
     with pytest.raises(FileNotFoundError):
-        storage.publish(first, path, b"")
+        filesystem.publish(first, path, b"")
     assert not path.exists()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxlayout.checkpoint import folder
-from jaxlayout.checkpoint.verification import verify
+from jaxlayout.checkpoint.tools.verify import verify
 from tests import runs
 from tests.cluster.launch import RECIPE, TRAIN, Job, free_port, keys
 from tests.run import probes
@@ -99,7 +99,7 @@ def test_only_process_0_reports(pair):
 
 
 def test_hub_weights_load_across_processes(pair, monkeypatch):
-    from jaxlayout.checkpoint.comparison import diff
+    from jaxlayout.checkpoint.tools.diff import diff
 
     monkeypatch.chdir(pair[0])
     (wanted,) = runs.run("alone", *FINETUNE[1:], "mesh.simulate=1", recipe="finetune")

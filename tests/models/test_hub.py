@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jaxlayout.checkpoint.format.reader import open_checkpoint
 from jaxlayout.checkpoint.huggingface import load_weights
 from jaxlayout.checkpoint.huggingface.export import export
 from jaxlayout.checkpoint.restore import restore
-from jaxlayout.checkpoint.stored import open_checkpoint
 from jaxlayout.config.compose import load_config
 from jaxlayout.models.hub import skeleton
 from jaxlayout.models.hub.files import find_file

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxlayout.checkpoint.comparison import diff
+from jaxlayout.checkpoint.tools.diff import diff
 from tests import runs
 from tests.run import probes
 

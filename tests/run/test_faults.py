@@ -5,11 +5,11 @@ import threading
 import jax.numpy as jnp
 import pytest
 
-from jaxlayout.checkpoint import folder, storage
-from jaxlayout.checkpoint.verification import verify
-from jaxlayout.checkpoint.writer import Writer
+from jaxlayout.checkpoint import filesystem, folder
+from jaxlayout.checkpoint.format.writer import Writer
+from jaxlayout.checkpoint.tools.verify import verify
 from jaxlayout.errors import UserError
-from jaxlayout.run import claim, reporters, run_folder
+from jaxlayout.run import folder_lock, reporters, run_folder
 from jaxlayout.step.program import Program
 from tests import runs
 from tests.run import probes
@@ -77,7 +77,7 @@ def test_old_checkpoints_go_before_the_next_save(begun):
 
 def test_a_finished_run_completes_the_removals_that_a_kill_cut_short(begun):
     shutil.copytree(begun / "checkpoints" / "4", begun / "checkpoints" / "2")
-    (begun / "checkpoints" / f"1.0123abcd{storage.UNFINISHED}").mkdir()
+    (begun / "checkpoints" / f"1.0123abcd{filesystem.UNFINISHED}").mkdir()
     (begun / ".jaxlayout.lock").touch()
     runs.run(begun, *RUN, "train.steps=4", "train.eval_batches=0", "checkpoint.keep=1")
     assert [path.name for path in (begun / "checkpoints").iterdir()] == ["4"]
@@ -124,20 +124,20 @@ def test_a_refused_run_changes_nothing(begun, tmp_path, no_compiling, stale_lock
 
 @pytest.mark.core
 def test_a_live_run_keeps_a_second_out(tmp_path, no_compiling):
-    first = claim.Claim(tmp_path)
+    first = folder_lock.Claim(tmp_path)
     first.take(patience=1)
     with pytest.raises(UserError, match="Another run is using"):
         runs.run(tmp_path)
     with pytest.raises(UserError, match="Another run is using"):
-        claim.refuse_if_live(tmp_path)
+        folder_lock.refuse_if_live(tmp_path)
     first.release()
-    claim.refuse_if_live(tmp_path)
+    folder_lock.refuse_if_live(tmp_path)
     assert contents(tmp_path) == {}
 
 
 def test_a_folder_that_this_process_cannot_see(tmp_path, monkeypatch):
-    elsewhere = claim.Claim(tmp_path / "process-0")
-    here = claim.Claim(tmp_path / "process-1")
+    elsewhere = folder_lock.Claim(tmp_path / "process-0")
+    here = folder_lock.Claim(tmp_path / "process-1")
     monkeypatch.setattr(here, "_take", elsewhere._take)
     with pytest.raises(UserError, match="a file system that all of them share"):
         here.take(patience=0)
@@ -174,10 +174,10 @@ def test_a_store_with_no_append_lock_or_rename(begun, monkeypatch, caplog, asser
         is_local = staticmethod(lambda _: False)
 
         def __getattr__(self, name):
-            return getattr(storage, name)
+            return getattr(filesystem, name)
 
-    for module in (claim, run_folder, reporters):
-        monkeypatch.setattr(module, "storage", Remote())
+    for module in (folder_lock, run_folder, reporters):
+        monkeypatch.setattr(module, "filesystem", Remote())
     with pytest.raises(UserError, match="need a local disk"):
         runs.run(begun, *RUN, "watch.profile.first=5")
     logged = []

@@ -11,10 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxlayout.checkpoint import storage
+from jaxlayout.checkpoint import filesystem
+from jaxlayout.checkpoint.format.reader import Reader, Stored, open_checkpoint
 from jaxlayout.checkpoint.huggingface.tokenizer import write_tokenizer
-from jaxlayout.checkpoint.reader import Reader
-from jaxlayout.checkpoint.stored import Stored, open_checkpoint
 from jaxlayout.errors import UserError
 from jaxlayout.models.hub.config import config_for
 from jaxlayout.models.hub.files import require_package
@@ -27,7 +26,7 @@ FILE_BYTES = 256 << 20
 _Tensors = dict[str, list[Link]]
 
 
-def export(checkpoint: storage.PathLike, destination: storage.PathLike) -> Stored:
+def export(checkpoint: filesystem.PathLike, destination: filesystem.PathLike) -> Stored:
     """`destination` appears whole or not at all. Returns the checkpoint that was read."""
     stored = open_checkpoint(checkpoint)
     architecture = _architecture(stored)
@@ -42,23 +41,23 @@ def export(checkpoint: storage.PathLike, destination: storage.PathLike) -> Store
         raise UserError(str(error)) from None
     if config.get("max_position_embeddings", 0) is None:
         config["max_position_embeddings"] = _trained_length(stored, architecture)
-    if not storage.is_local(destination):
+    if not filesystem.is_local(destination):
         raise UserError(f"export writes to a local folder, not {destination}. Copy it afterwards.")
 
-    folder = storage.absolute(destination)
-    with storage.writing(folder):
+    folder = filesystem.absolute(destination)
+    with filesystem.writing(folder):
         if folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
-        staging = storage.stage(folder)
+        staging = filesystem.stage(folder)
         try:
             Path(staging, "config.json").write_text(json.dumps(config, indent=2) + "\n")
             _write_weights(Path(staging), Reader(stored), links(architecture), dtype)
             write_tokenizer(Path(staging), stored.run)
-            storage.publish(staging, folder, b"")
+            filesystem.publish(staging, folder, b"")
         except BaseException:
-            storage.abandon(staging)
+            filesystem.abandon(staging)
             raise
-        (folder / storage.COMMIT_FILE).unlink()
+        (folder / filesystem.COMMIT_FILE).unlink()
     return stored
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxlayout.checkpoint.slicing import read_slice
+from jaxlayout.checkpoint.tools.slice import read_slice
 from jaxlayout.cli.slice import main
 from jaxlayout.config.schema import LayoutConfig, Rule
 from jaxlayout.errors import UserError

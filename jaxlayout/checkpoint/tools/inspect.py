@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from jaxlayout.checkpoint.contents import StoredArray
-from jaxlayout.checkpoint.storage import PathLike
-from jaxlayout.checkpoint.stored import Stored, open_checkpoint
+from jaxlayout.checkpoint.filesystem import PathLike
+from jaxlayout.checkpoint.format.contents import StoredArray
+from jaxlayout.checkpoint.format.reader import Stored, open_checkpoint
 from jaxlayout.layout.record import Layout, Placement, as_spec, ways
 
 

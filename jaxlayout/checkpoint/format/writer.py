@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from jaxlayout.checkpoint import boxes, orbax_format, seal, storage
+from jaxlayout.checkpoint import boxes, filesystem
 from jaxlayout.checkpoint.boxes import Box, Shape
-from jaxlayout.checkpoint.contents import Contents, Node, StoredArray
+from jaxlayout.checkpoint.format import orbax_metadata, seal
+from jaxlayout.checkpoint.format.contents import Contents, Node, StoredArray
 from jaxlayout.errors import UserError
 
 Checksums = dict[str, dict[int, str]]
@@ -26,17 +27,17 @@ def check_storable(contents: Contents) -> None:
 
 def check_tree(tree: Any) -> None:
     """Refuses now the names that a save of this tree would refuse. Its arrays may be abstract."""
-    nodes = (node for node, value in orbax_format.nodes_of(tree) if value is not None)
+    nodes = (node for node, value in orbax_metadata.nodes_of(tree) if value is not None)
     _check_names({"/".join(map(str, node.keys)): node for node in nodes})
 
 
 def _check_names(nodes: dict[str, Node]) -> None:
-    if clashes := orbax_format.name_clashes(nodes):
+    if clashes := orbax_metadata.name_clashes(nodes):
         raise UserError(
             f"Orbax joins names with dots, so it cannot tell {'; '.join(clashes)} apart. Rename one of them."
         )
     for node in nodes.values():
-        orbax_format.check_name(node)
+        orbax_metadata.check_name(node)
         if max(len(part.encode()) for part in node.name.split("/")) > 255:
             raise UserError(f"The name {node.name!r} is over 255 bytes, too long for a folder. Shorten it.")
 
@@ -56,7 +57,7 @@ class Writer:
         self.staging, self.contents = staging, contents
         self.checksums: Checksums = {path: {} for path in contents.arrays}
         context = ts.Context({"file_io_concurrency": {"limit": 32}})
-        self._files = ts.KvStore.open(storage.kvstore(staging), context=context).result()
+        self._files = ts.KvStore.open(filesystem.kvstore(staging), context=context).result()
         self._stores = {
             path: ts.open(self._spec(array), open=True, assume_metadata=True, context=context).result()
             for path, array in contents.arrays.items()
@@ -65,7 +66,7 @@ class Writer:
     def _spec(self, array: StoredArray) -> dict[str, Any]:
         return {
             "driver": "zarr3",
-            "kvstore": storage.kvstore(self.staging, f"{array.node.folder}/"),
+            "kvstore": filesystem.kvstore(self.staging, f"{array.node.folder}/"),
             "dtype": array.data_dtype.name,
             "store_data_equal_to_fill_value": True,
             "metadata": {
@@ -100,8 +101,8 @@ class Writer:
         copied: Mapping[str, str],
     ) -> None:
         """Writes the metadata and publishes the folder as `path`. `checksums` must cover every chunk."""
-        files = orbax_format.files(self.contents, device_ids)
-        files |= {f"{item}/{storage.COMMIT_FILE}": b"" for item in self.contents.items if item}
+        files = orbax_metadata.files(self.contents, device_ids)
+        files |= {f"{item}/{filesystem.COMMIT_FILE}": b"" for item in self.contents.items if item}
         chunks, custom_keys = {}, {}
         for name, array in self.contents.arrays.items():
             files[f"{array.node.folder}/zarr.json"] = _zarr_json(array, self._stores[name])
@@ -110,7 +111,7 @@ class Writer:
             if array.custom_key:
                 custom_keys[name] = {"impl": array.key_impl, "dtype": array.dtype, "shape": array.shape}
         chunk_list = json.dumps(chunks).encode()
-        covered = files | {storage.COMMIT_FILE: seal.COMMIT_TEXT}
+        covered = files | {filesystem.COMMIT_FILE: seal.COMMIT_TEXT}
         described = {
             "items": list(self.contents.items),
             "prefixed": self.contents.prefixed,
@@ -119,5 +120,5 @@ class Writer:
             "bulk": {seal.CHUNKS_FILE: seal.digest(chunk_list), **copied},
         }
         files |= {seal.CHUNKS_FILE: chunk_list, seal.RECORD_FILE: seal.encode({**record, **described})}
-        storage.write_files(self.staging, files)
-        storage.publish(self.staging, path, seal.COMMIT_TEXT)
+        filesystem.write_files(self.staging, files)
+        filesystem.publish(self.staging, path, seal.COMMIT_TEXT)

@@ -1,14 +1,17 @@
-"""Cuts arrays into blocks for streaming, so that few chunks are read twice and memory stays bounded."""
+"""Streams arrays in bounded memory: blocks that read few chunks twice, and threads to work through them."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from typing import TypeVar
 
 from jaxlayout.checkpoint import boxes
 from jaxlayout.checkpoint.boxes import Shape
 
 DEFAULT_MEMORY = 512 << 20
 _SMALL_BLOCK = 32 << 20
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -67,3 +70,32 @@ def plan_blocks(
         while units[dimension] > 1 and blocks(units).cost > limit:
             units[dimension] = math.ceil(units[dimension] / 2)
     return blocks(units)
+
+
+def run(jobs: Iterable[tuple[int, Callable[[], T]]], memory: int, threads: int) -> Iterator[T]:
+    """Yields results as they come. Each job states its bytes; one that needs more than `memory` runs alone.
+
+    After a failure, no further job starts, and none is still running when the error is raised.
+    """
+    running: dict[Future[T], int] = {}
+    with ThreadPoolExecutor(threads, thread_name_prefix="jaxlayout-checkpoint") as pool:
+        for cost, job in jobs:
+            while running and (len(running) == threads or sum(running.values()) + cost > memory):
+                yield from _finished(running)
+            try:
+                running[pool.submit(job)] = cost
+            except RuntimeError:  # Python is exiting and lends no more threads, but a save must still finish.
+                yield job()
+        while running:
+            yield from _finished(running)
+
+
+def run_all(jobs: Iterable[tuple[int, Callable[[], object]]], memory: int, threads: int) -> None:
+    for _ in run(jobs, memory, threads):
+        pass
+
+
+def _finished(running: dict[Future[T], int]) -> Iterator[T]:
+    for future in wait(running, return_when=FIRST_COMPLETED).done:
+        del running[future]
+        yield future.result()

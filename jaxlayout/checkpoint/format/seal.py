@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxlayout.checkpoint import storage
+from jaxlayout.checkpoint import filesystem
 from jaxlayout.errors import Damaged, UserError
 
 FORMAT_VERSION = 1
@@ -44,12 +44,12 @@ def is_sealed(path: Path) -> bool:
     """Any of three files says so, since a checkpoint that lost its record must not pass for a foreign one."""
     if (path / RECORD_FILE).exists() or (path / CHUNKS_FILE).exists():
         return True
-    return storage.read_files(path, [storage.COMMIT_FILE])[storage.COMMIT_FILE] == COMMIT_TEXT
+    return filesystem.read_files(path, [filesystem.COMMIT_FILE])[filesystem.COMMIT_FILE] == COMMIT_TEXT
 
 
 def read_record(path: Path) -> dict[str, Any]:
     """The record, once it and all the metadata files have passed their checksums."""
-    content = storage.read_files(path, [RECORD_FILE])[RECORD_FILE]
+    content = filesystem.read_files(path, [RECORD_FILE])[RECORD_FILE]
     if content is None:
         raise Damaged(path, f"{RECORD_FILE} is missing")
     body = content[_BODY_START:-1]
@@ -61,14 +61,14 @@ def read_record(path: Path) -> dict[str, Any]:
             f"{path} is in checkpoint format {record['format']}, and this jaxlayout reads formats up to "
             f"{FORMAT_VERSION}. Upgrade jaxlayout."
         )
-    files = storage.read_files(path, list(record["metadata"]))
+    files = filesystem.read_files(path, list(record["metadata"]))
     _compare(path, record["metadata"], {name: digest(c) for name, c in files.items() if c is not None})
     return record
 
 
 def read_chunk_checksums(path: Path, record: Mapping[str, Any]) -> dict[str, str]:
     """For each array, eight hex digits a chunk. Checks the files that grow with the data on the way."""
-    with storage.reading(path, "its checksums"):
+    with filesystem.reading(path, "its checksums"):
         found = {name: file_digest(path / name) for name in record["bulk"] if (path / name).exists()}
         _compare(path, record["bulk"], found)
         return json.loads((path / CHUNKS_FILE).read_bytes())

@@ -4,12 +4,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from jaxlayout.checkpoint import storage
-from jaxlayout.checkpoint.reshard import reshard
+from jaxlayout.checkpoint import filesystem
+from jaxlayout.checkpoint.format.reader import open_checkpoint
 from jaxlayout.checkpoint.restore import restore
-from jaxlayout.checkpoint.slicing import read_slice
-from jaxlayout.checkpoint.stored import open_checkpoint
-from jaxlayout.checkpoint.verification import verify
+from jaxlayout.checkpoint.tools.reshard import reshard
+from jaxlayout.checkpoint.tools.slice import read_slice
+from jaxlayout.checkpoint.tools.verify import verify
 from jaxlayout.cli.verify import main
 from jaxlayout.errors import Damaged, UserError
 from tests.checkpoint.states import abstract, files, flip, placed, random, save, state, targets
@@ -84,6 +84,6 @@ def test_a_file_that_cannot_be_opened_is_not_damage(copy):
     with pytest.raises(UserError, match="Cannot read prng/params") as error:
         verify(copy)
     assert not isinstance(error.value, Damaged)
-    with pytest.raises(UserError) as error, storage.reading(copy, "x"):
+    with pytest.raises(UserError) as error, filesystem.reading(copy, "x"):
         raise ValueError("UNAVAILABLE: connection reset")
     assert not isinstance(error.value, Damaged)

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from jaxlayout.checkpoint import storage
-from jaxlayout.checkpoint.contents import Contents, Node, StoredArray
+from jaxlayout.checkpoint import filesystem
+from jaxlayout.checkpoint.format.contents import Contents, Node, StoredArray
 from jaxlayout.config.parse import plain_axes
 from jaxlayout.errors import Damaged, UserError
 from jaxlayout.layout.record import Spec, as_spec
@@ -63,7 +63,7 @@ def other_files(path: Path, items: Collection[str], below: str = "") -> Iterator
     for child in sorted((path / below).iterdir()) if "" not in items else ():
         name = f"{below}{child.name}"
         if not child.is_dir():
-            yield from [name] * (name not in (HEADER_FILE, storage.COMMIT_FILE))
+            yield from [name] * (name not in (HEADER_FILE, filesystem.COMMIT_FILE))
         elif name not in items:
             yield from other_files(path, items, f"{name}/")
 
@@ -153,21 +153,21 @@ def _read_tree(path: Path, item: str, contents: Contents, stores: dict[str, ts.T
         raise Damaged(path, *(f"{clash} were written over each other" for clash in clashes))
 
     gaps_are_zeros = not tree.get("store_array_data_equal_to_fill_value", False)
-    base = storage.kvstore(folder)
+    base = filesystem.kvstore(folder)
     if tree.get("use_ocdbt") or (tree.get("use_ocdbt") is None and (folder / _OCDBT_FILE).exists()):
         base = {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#index", "path": ""}
     context = ts.Context({"cache_pool#index": {"total_bytes_limit": 32 << 20}})
     spec = {"driver": "zarr3" if tree.get("use_zarr3") else "zarr", "fill_missing_data_reads": gaps_are_zeros}
     opening = {}
     for key, node in arrays.items():
-        with storage.reading(path, key):
+        with filesystem.reading(path, key):
             located = spec | {"kvstore": base | {"path": f"{base['path']}{node.name}/"}}
             opening[key] = ts.open(located, read=True, context=context)
     impls, shardings = _key_impls(path, item), _shardings(path, item)
     for key, node in arrays.items():
         if node.kind not in _ARRAY_KINDS and opening[key].exception():
             raise UserError(f"{key} in {path} is a {node.kind}, which only its own handler can read.")
-        with storage.reading(path, key):
+        with filesystem.reading(path, key):
             store = stores[key] = opening[key].result()
         dtype, shape = store.dtype.numpy_dtype, tuple(store.shape)
         chunk = tuple(size or 1 for size in store.chunk_layout.read_chunk.shape or ())

@@ -18,7 +18,7 @@ from urllib.parse import quote
 import tensorstore as ts
 from etils import epath
 
-from jaxlayout.checkpoint import workers
+from jaxlayout.checkpoint import streaming
 from jaxlayout.errors import Damaged, UserError
 
 PathLike = str | os.PathLike[str]
@@ -214,7 +214,7 @@ def move(source: Path, target: Path) -> None:
         folders = [places.pop(old) for old in list(places) if old.is_dir() and not old.is_symlink()]
         for folder in folders:
             folder.mkdir()
-        workers.run_all(((0, partial(os.rename, *pair)) for pair in places.items()), 0, threads=32)
+        streaming.run_all(((0, partial(os.rename, *pair)) for pair in places.items()), 0, threads=32)
         _sync(*folders, target)
         (target / _MARK_FILE).unlink()
         _sync(target)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from orbax.checkpoint import v1
 
-from jaxlayout.checkpoint.comparison import _compare, diff
+from jaxlayout.checkpoint.tools.diff import _compare, diff
 from jaxlayout.cli.diff import main
 from jaxlayout.errors import UserError
 from tests.checkpoint.states import random, save, state

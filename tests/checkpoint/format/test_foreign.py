@@ -13,12 +13,12 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from orbax.checkpoint import v1
 
-from jaxlayout.checkpoint.comparison import diff
-from jaxlayout.checkpoint.inspection import inspect
-from jaxlayout.checkpoint.reshard import reshard
-from jaxlayout.checkpoint.slicing import read_slice
-from jaxlayout.checkpoint.stored import open_checkpoint
-from jaxlayout.checkpoint.verification import verify
+from jaxlayout.checkpoint.format.reader import open_checkpoint
+from jaxlayout.checkpoint.tools.diff import diff
+from jaxlayout.checkpoint.tools.inspect import inspect
+from jaxlayout.checkpoint.tools.reshard import reshard
+from jaxlayout.checkpoint.tools.slice import read_slice
+from jaxlayout.checkpoint.tools.verify import verify
 from jaxlayout.errors import Damaged, UserError
 from tests.checkpoint.states import bits, files, random
 

@@ -4,9 +4,8 @@ import pytest
 from flax import nnx
 from orbax.checkpoint import v1
 
-from jaxlayout.checkpoint.restore import restore_weights
-from jaxlayout.checkpoint.stored import open_checkpoint
-from jaxlayout.checkpoint.warm_start import plan_weights
+from jaxlayout.checkpoint.format.reader import open_checkpoint
+from jaxlayout.checkpoint.warm_start import plan_weights, restore_weights
 from jaxlayout.errors import UserError
 from tests.checkpoint.states import bits, random, state, targets
 

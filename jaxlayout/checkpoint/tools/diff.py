@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxlayout.checkpoint import boxes, workers
-from jaxlayout.checkpoint.blocks import DEFAULT_MEMORY, plan_blocks
+from jaxlayout.checkpoint import boxes, streaming
 from jaxlayout.checkpoint.boxes import Box
-from jaxlayout.checkpoint.reader import Reader
-from jaxlayout.checkpoint.storage import PathLike
-from jaxlayout.checkpoint.stored import Stored, open_checkpoint
+from jaxlayout.checkpoint.filesystem import PathLike
+from jaxlayout.checkpoint.format.reader import Reader, Stored, open_checkpoint
+from jaxlayout.checkpoint.streaming import DEFAULT_MEMORY, plan_blocks
 from jaxlayout.errors import UserError
 from jaxlayout.layout.folding import natural_order
 from jaxlayout.layout.patterns import select
@@ -56,7 +55,7 @@ def diff(
     counts, errors = dict.fromkeys(comparable, 0), dict.fromkeys(comparable, 0.0)
     jobs = _jobs(comparable, Reader(first), Reader(second), tolerance)
     with progress("Comparing", sum(first.arrays[path].nbytes for path in comparable)) as advance:
-        for path, size, count, error in workers.run(jobs, DEFAULT_MEMORY, threads=3):
+        for path, size, count, error in streaming.run(jobs, DEFAULT_MEMORY, threads=3):
             counts[path] += count
             errors[path] = max(errors[path], error)
             advance(size)

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from orbax.checkpoint import v1
 
 from jaxlayout.checkpoint import boxes
-from jaxlayout.checkpoint.blocks import output_chunk, plan_blocks
-from jaxlayout.checkpoint.reshard import reshard
+from jaxlayout.checkpoint.format.reader import open_checkpoint
+from jaxlayout.checkpoint.format.writer import Writer
 from jaxlayout.checkpoint.restore import restore
-from jaxlayout.checkpoint.stored import open_checkpoint
+from jaxlayout.checkpoint.streaming import output_chunk, plan_blocks
+from jaxlayout.checkpoint.tools.reshard import reshard
 from jaxlayout.checkpoint.warm_start import plan_weights
-from jaxlayout.checkpoint.writer import Writer
 from jaxlayout.cli.main import main
 from jaxlayout.errors import UserError
 from jaxlayout.sizes import parse_bytes
@@ -96,7 +96,7 @@ def test_a_member_becomes_an_ordinary_checkpoint(tmp_path):
 @pytest.mark.parametrize(("rows", "columns"), [(3, 1), (5, 2), (2, 7)])
 def test_blocks_and_chunks_that_do_not_line_up(tmp_path, monkeypatch, caplog, rows, columns):
     monkeypatch.setattr(boxes, "CHUNK_BYTES", 400)
-    monkeypatch.setattr("jaxlayout.checkpoint.blocks._SMALL_BLOCK", 0)
+    monkeypatch.setattr("jaxlayout.checkpoint.streaming._SMALL_BLOCK", 0)
     tree = {"params": {"kernel": random(60, 28), "prime": random(2 * 3 * 211)}}
     source = save(tmp_path / "a", tree, fsdp=2)
     mesh = [*ONE, f"mesh.axes.fsdp={rows}", f"mesh.axes.tensor={columns}", KERNELS]

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import partial
 
-from jaxlayout.checkpoint import boxes, orbax_format, seal, storage, workers
-from jaxlayout.checkpoint.blocks import DEFAULT_MEMORY
+from jaxlayout.checkpoint import boxes, filesystem, streaming
 from jaxlayout.checkpoint.boxes import Box
-from jaxlayout.checkpoint.contents import StoredArray
-from jaxlayout.checkpoint.reader import Reader
-from jaxlayout.checkpoint.storage import PathLike
-from jaxlayout.checkpoint.stored import Stored, open_checkpoint
+from jaxlayout.checkpoint.filesystem import PathLike
+from jaxlayout.checkpoint.format import orbax_metadata, seal
+from jaxlayout.checkpoint.format.contents import StoredArray
+from jaxlayout.checkpoint.format.reader import Reader, Stored, open_checkpoint
+from jaxlayout.checkpoint.streaming import DEFAULT_MEMORY
 from jaxlayout.errors import Damaged
 from jaxlayout.progress import progress
 
@@ -48,7 +48,7 @@ def verify(checkpoint: PathLike) -> Verdict:
     damage: list[str] = []
     total = 0
     with progress("Verifying", sum(array.nbytes for array in stored.arrays.values())) as advance:
-        for count, problems in workers.run(jobs, DEFAULT_MEMORY, threads=4):
+        for count, problems in streaming.run(jobs, DEFAULT_MEMORY, threads=4):
             damage += problems
             total += count
             advance(count)
@@ -56,9 +56,9 @@ def verify(checkpoint: PathLike) -> Verdict:
 
 
 def _read_other_files(stored: Stored) -> None:
-    orbax_format.check_json_items(stored.path, stored.contents.header)
-    for name in orbax_format.other_files(stored.path, stored.contents.items):
-        with storage.reading(stored.path, name):
+    orbax_metadata.check_json_items(stored.path, stored.contents.header)
+    for name in orbax_metadata.other_files(stored.path, stored.contents.items):
+        with filesystem.reading(stored.path, name):
             seal.file_digest(stored.path / name)
 
 

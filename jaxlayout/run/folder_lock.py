@@ -9,9 +9,9 @@ import uuid
 from itertools import takewhile
 from pathlib import Path
 
-from jaxlayout.checkpoint import storage
+from jaxlayout.checkpoint import filesystem
+from jaxlayout.checkpoint.filesystem import PathLike
 from jaxlayout.checkpoint.save import rehearse
-from jaxlayout.checkpoint.storage import PathLike
 from jaxlayout.cluster.agreement import Peers, on_first
 from jaxlayout.errors import UserError, log
 
@@ -21,8 +21,8 @@ _PROBE = ".jaxlayout-probe"
 
 def refuse_if_live(run_dir: PathLike) -> None:
     """Changes nothing, and any number of processes may ask at once."""
-    if storage.is_local(run_dir):
-        with contextlib.suppress(OSError), open(storage.absolute(run_dir) / _LOCK) as file:
+    if filesystem.is_local(run_dir):
+        with contextlib.suppress(OSError), open(filesystem.absolute(run_dir) / _LOCK) as file:
             _lock(file.fileno(), fcntl.LOCK_SH, run_dir)
 
 
@@ -30,7 +30,7 @@ class Claim:
     """Releasing it takes away whatever it made, so a refused run leaves the disk as it was."""
 
     def __init__(self, run_dir: Path) -> None:
-        self._path = storage.absolute(run_dir)
+        self._path = filesystem.absolute(run_dir)
         self._made: list[Path] = []
         self._descriptors: list[int] = []
         self._owns_file = False
@@ -82,8 +82,8 @@ class Claim:
     def _take(self) -> list[str]:
         """The names of a file for the other processes to find, and of a checkpoint to try."""
         token = f"{_PROBE}/{uuid.uuid4().hex}"
-        with storage.writing(self._path):
-            if storage.is_local(self._path):
+        with filesystem.writing(self._path):
+            if filesystem.is_local(self._path):
                 self._made = list(takewhile(lambda p: not p.exists(), (self._path, *self._path.parents)))
                 self._path.mkdir(parents=True, exist_ok=True)
                 self._lock_folder()
@@ -94,16 +94,16 @@ class Claim:
             self._probes = [self._path / _PROBE, self._path / saves]
             self._clear_probes()
             (self._path / _PROBE).mkdir(parents=True)
-            storage.replace_file(self._path / token, "")
-            if storage.is_local(self._path):
-                storage.write_through(self._path / token, "a", "\n")
+            filesystem.replace_file(self._path / token, "")
+            if filesystem.is_local(self._path):
+                filesystem.write_through(self._path / token, "a", "\n")
         return [token, f"{saves}/0"]
 
     def _clear_probes(self) -> None:
-        with storage.writing(self._path):
+        with filesystem.writing(self._path):
             for probe in self._probes:
                 if probe.exists():
-                    storage.delete(probe)
+                    filesystem.delete(probe)
 
     def _lock_folder(self) -> None:
         file = self._path / _LOCK

@@ -1,0 +1,139 @@
+"""Finds a checkpoint, reads its metadata, and reads parts of its arrays, checking each chunk on the way."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorstore as ts
+
+from jaxlayout.checkpoint import boxes, filesystem
+from jaxlayout.checkpoint.boxes import Box, Shape
+from jaxlayout.checkpoint.filesystem import PathLike
+from jaxlayout.checkpoint.format import orbax_metadata, seal
+from jaxlayout.checkpoint.format.contents import Contents, StoredArray
+from jaxlayout.errors import Damaged, UserError
+from jaxlayout.layout.record import Layout
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    step: int | None
+    run: Any
+    """What training stored about itself. None if the state comes from another program."""
+    layout: Layout | None
+    """None if the state comes from another program, even after resharding."""
+    contents: Contents = field(repr=False)
+    stores: dict[str, ts.TensorStore] = field(repr=False)
+    record: dict[str, Any] | None = field(repr=False)
+    """None unless jaxlayout wrote these files, with checksums."""
+    gaps_are_zeros: bool = False
+
+    @property
+    def arrays(self) -> dict[str, StoredArray]:
+        return self.contents.arrays
+
+    def recorded_layout(self) -> Layout | None:
+        """As `layout`, but also for a foreign checkpoint that was resharded."""
+        return self.layout or (Layout.from_stored(self.record["layout"]) if self.record else None)
+
+
+def open_checkpoint(path: PathLike) -> Stored:
+    """Opens a checkpoint folder, or the latest checkpoint of a run folder or of an Orbax manager's folder."""
+    folder = filesystem.absolute(path)
+    try:
+        folder = _locate(folder)
+        return _open_sealed(folder) if seal.is_sealed(folder) else _open_foreign(folder)
+    except OSError as error:
+        raise UserError(f"Cannot read {folder}: {error}") from error
+
+
+def _step_in(name: str) -> int | None:
+    match = re.fullmatch(r"(?:.*_)?([0-9]+)", name)
+    return int(match[1]) if match else None
+
+
+def _locate(folder: Path) -> Path:
+    if not folder.is_dir():
+        problem = "is a file" if folder.exists() else "does not exist"
+        raise UserError(f"{folder} {problem}. Give a run folder or a checkpoint folder.")
+    if not (orbax_metadata.is_checkpoint(folder) or seal.is_sealed(folder)):
+        parent = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
+        steps = {child: _step_in(child.name) for child in parent.iterdir() if child.is_dir()}
+        if whole := {c: step for c, step in steps.items() if step is not None and filesystem.is_whole(c)}:
+            return max(whole, key=whole.__getitem__)
+        if parent != folder or folder.name == "checkpoints":
+            raise UserError(f"{parent} holds no finished checkpoint yet.")
+    if not filesystem.is_whole(folder):
+        raise UserError(f"{folder} is unfinished: its writer is still at work, or was stopped.")
+    return folder
+
+
+def _open_sealed(folder: Path) -> Stored:
+    record = seal.read_record(folder)
+    opened = orbax_metadata.read(folder, record["items"], record["prefixed"])
+    arrays = opened.contents.arrays
+    for path, key in record["custom_keys"].items():
+        shape, dtype = tuple(key["shape"]), key["dtype"]
+        arrays[path] = replace(arrays[path], shape=shape, dtype=dtype, key_impl=key["impl"], custom_key=True)
+    layout = None if record["foreign"] else Layout.from_stored(record["layout"])
+    return Stored(folder, record["step"], record["run"], layout, opened.contents, opened.stores, record)
+
+
+def _open_foreign(folder: Path) -> Stored:
+    items = orbax_metadata.find_items(folder)
+    if not items and folder.parent.name == "checkpoints" and folder.name.isdecimal():
+        raise Damaged(folder, "its metadata files are missing")
+    if not items and not orbax_metadata.is_checkpoint(folder):
+        raise UserError(
+            f"{folder} is not a checkpoint: it has no {orbax_metadata.TREE_FILE} file and no steps. "
+            "Give a run folder or an Orbax checkpoint folder."
+        )
+    opened = orbax_metadata.read(folder, items, prefixed=len(items) > 1)
+    step = _step_in(folder.name)
+    return Stored(folder, step, None, None, opened.contents, opened.stores, None, opened.gaps_are_zeros)
+
+
+class Reader:
+    """Safe to share between threads. Beside its result, a read holds one chunk, as stored and as decoded."""
+
+    def __init__(self, stored: Stored) -> None:
+        self.stored = stored
+        self._checksums = seal.read_chunk_checksums(stored.path, stored.record) if stored.record else None
+        self._files = ts.KvStore.open(filesystem.kvstore(stored.path)).result()
+
+    def read(self, path: str, box: Box | None = None) -> np.ndarray:
+        """A box of the stored data, or all of it. A key comes as its raw data."""
+        array = self.stored.arrays[path]
+        box = boxes.whole(array.data_shape) if box is None else box
+        result = np.empty(boxes.shape_of(box), array.data_dtype)
+        for position, piece in boxes.pieces(box, array.chunk):
+            self.read_piece(path, position, piece, result[boxes.index(piece, box)])
+        return result
+
+    def scatter(self, path: str, position: Shape, parts: Sequence[tuple[Box, np.ndarray]]) -> None:
+        """Fills each destination with its piece of one chunk, which is read once for all of them."""
+        if len(parts) == 1:
+            self.read_piece(path, position, *parts[0])
+            return
+        hull = boxes.hull([piece for piece, _ in parts])
+        data = self.read(path, hull)
+        for piece, destination in parts:
+            destination[...] = data[boxes.index(piece, hull)]
+
+    def read_piece(self, path: str, position: Shape, piece: Box, destination: np.ndarray) -> None:
+        array, checkpoint = self.stored.arrays[path], self.stored.path
+        file = seal.chunk_file(array.node.folder, position)
+        what = f"{path} (chunk {list(position)})" if self._checksums is None else f"{path} (file {file})"
+        with filesystem.reading(checkpoint, what):
+            if self._checksums is not None:
+                at = 8 * boxes.ordinal(position, boxes.grid(array.data_shape, array.chunk))
+                found = seal.chunk_checksum(self._files, file)
+                if found != self._checksums[path][at : at + 8]:
+                    problem = "is missing" if found is None else "does not match its checksum"
+                    raise Damaged(checkpoint, f"{what} {problem}")
+            source = self.stored.stores[path][boxes.index(piece)].translate_to[0]
+            ts.array(destination, copy=False, write=True).write(source).result()

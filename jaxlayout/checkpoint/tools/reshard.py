@@ -1,0 +1,288 @@
+"""Writes a checkpoint again for another mesh and layout: works that out from metadata, then copies blocks."""
+
+import copy
+import math
+import os
+import shutil
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxlayout.checkpoint import boxes, filesystem, streaming
+from jaxlayout.checkpoint.boxes import Box, Shape
+from jaxlayout.checkpoint.filesystem import PathLike
+from jaxlayout.checkpoint.format import orbax_metadata, seal
+from jaxlayout.checkpoint.format.contents import Contents, Node, StoredArray
+from jaxlayout.checkpoint.format.reader import Reader, Stored, open_checkpoint
+from jaxlayout.checkpoint.format.writer import Writer, check_storable
+from jaxlayout.checkpoint.streaming import DEFAULT_MEMORY, Blocks, output_chunk, plan_blocks
+from jaxlayout.config.compose import load_layout
+from jaxlayout.config.schema import LayoutConfig
+from jaxlayout.errors import UserError, log, suggestion
+from jaxlayout.layout.mesh import planned_sizes
+from jaxlayout.layout.patterns import matches, select, selects
+from jaxlayout.layout.record import Layout, Leaf, Placement
+from jaxlayout.layout.resolver import resolve
+from jaxlayout.progress import progress
+from jaxlayout.sizes import format_bytes, parse_bytes
+
+_WRITES_A_BLOCK = 3
+_SPARE_BYTES = 128 << 20
+"""What blocks may take of the 512 MiB that the promise allows beyond the budget."""
+_FLOATS = ("float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+
+
+def reshard(
+    source: PathLike,
+    destination: PathLike,
+    overrides: Sequence[str] = (),
+    *,
+    memory: int | str = DEFAULT_MEMORY,
+    dtype: str | None = None,
+    only: str | Sequence[str] = (),
+    member: int | None = None,
+) -> None:
+    """Writes `source` as the new checkpoint `destination`, chunked for the mesh and layout in `overrides`.
+
+    `only` keeps the stored paths that its patterns select, `dtype` casts floating arrays, and `member` takes
+    one model out of an ensemble. The process needs at most `memory` plus 512 MiB.
+    """
+    budget, target = parse_bytes(memory), filesystem.absolute(destination)
+    only = [only] if isinstance(only, str) else only
+    stored = open_checkpoint(source)
+    _check_destination(target, [filesystem.absolute(source), stored.path])
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    contents, record = relayout(stored, overrides, dtype, only, member)
+    contents, others = _other_files(stored, contents, only)
+    check_storable(contents)
+    total = sum(array.nbytes for array in contents.arrays.values())
+    _check_space(target, total)
+    plans = {path: _plan(stored.arrays[path], array, budget) for path, array in contents.arrays.items()}
+    _warn_if_over(stored, plans, budget)
+    reader = Reader(stored)
+    devices = math.prod(record["layout"]["mesh"].values())
+
+    with filesystem.writing(target):
+        staging = filesystem.stage(target)
+        try:
+            copier = _Copier(reader, Writer(staging, contents), member)
+            with progress("Resharding", total) as advance:
+                for count in streaming.run(copier.jobs(plans), budget, threads=3):
+                    advance(count)
+            copied = {name: copier.writer.copy_file(stored.path, name) for name in others}
+            copier.writer.commit(target, record, range(devices) if devices <= 64 else None, copied)
+        except BaseException:
+            filesystem.abandon(staging)
+            raise
+    if copier.overflowed:
+        paths = ", ".join(sorted(copier.overflowed))
+        log.warning(f"Some values are too large for {dtype}, and are no longer finite, in: {paths}.")
+
+
+def _check_destination(target: Path, sources: Sequence[Path]) -> None:
+    def real(path: Path) -> str:
+        return os.path.realpath(path) if filesystem.is_local(path) else str(path)
+
+    with filesystem.writing(target):
+        filesystem.refuse_if_taken(target)
+    if filesystem.UNFINISHED in target.name:
+        raise UserError(
+            f"A name with {filesystem.UNFINISHED} in it marks an unfinished folder. Choose another."
+        )
+    for source in sources:
+        if real(target).startswith(f"{real(source).rstrip('/')}/"):
+            raise UserError(f"{target} lies inside the source, {source}. Choose a folder outside it.")
+
+
+def _check_space(target: Path, needed: int) -> None:
+    if filesystem.is_local(target):
+        with filesystem.writing(target):
+            filesystem.clear_attempts(target)
+            free = shutil.disk_usage(next(parent for parent in target.parents if parent.exists())).free
+        if free < needed:
+            raise UserError(
+                f"{target} needs {format_bytes(needed)}, and its disk has {format_bytes(free)} free. "
+                "Free some space, or write less with --only or --dtype."
+            )
+
+
+def _other_files(stored: Stored, contents: Contents, only: Sequence[str]) -> tuple[Contents, list[str]]:
+    """The files to copy as they are, and contents whose header lists no item that is left out."""
+    if stored.record:
+        names = [name for name in stored.record["bulk"] if name != seal.CHUNKS_FILE]
+    else:
+        names = list(orbax_metadata.other_files(stored.path, stored.contents.items))
+    tops = {item.partition("/")[0] for item in contents.items}
+    tops |= {name.partition("/")[0] for name in names if "/" not in name or not only or selects(only, name)}
+    header = orbax_metadata.header_for(contents.header, tops) if only else contents.header
+    return replace(contents, header=header), [name for name in names if name.partition("/")[0] in tops]
+
+
+def _plan(old: StoredArray, new: StoredArray, budget: int) -> Blocks:
+    chunk = old.chunk[len(old.chunk) - len(new.chunk) :]
+    writing = min(_WRITES_A_BLOCK * 2 * new.chunk_bytes, 2 * new.nbytes)
+    itemsize = old.data_dtype.itemsize
+    blocks = plan_blocks(new.data_shape, new.chunk, [chunk], old.chunk_bytes, itemsize, budget - writing)
+    return replace(blocks, cost=blocks.cost + writing)
+
+
+def _warn_if_over(stored: Stored, plans: dict[str, Blocks], budget: int) -> None:
+    over = [
+        path
+        for path, plan in plans.items()
+        if stored.arrays[path].chunk_bytes > budget or plan.cost > budget + _SPARE_BYTES
+    ]
+    if over:
+        path = max(over, key=lambda path: plans[path].cost)
+        chunk = format_bytes(stored.arrays[path].chunk_bytes)
+        more = f" (and {len(over) - 1} more)" if len(over) > 1 else ""
+        log.warning(
+            f"{path}{more} is stored in chunks of {chunk}, "
+            f"and decoding one exceeds the memory budget of {format_bytes(budget)}. "
+            f"Going on with the least that works, about {format_bytes(plans[path].cost)}."
+        )
+
+
+class _Copier:
+    def __init__(self, reader: Reader, writer: Writer, member: int | None) -> None:
+        self.reader, self.writer, self.member = reader, writer, member
+        self.overflowed: set[str] = set()
+
+    def jobs(self, plans: dict[str, Blocks]) -> Iterator[tuple[int, Any]]:
+        for path, array in self.writer.contents.arrays.items():
+            for _, block in boxes.pieces(boxes.whole(array.data_shape), plans[path].shape):
+                yield plans[path].cost, partial(self._copy, array, block)
+
+    def _copy(self, array: StoredArray, block: Box) -> int:
+        if self.member is None:
+            data = self.reader.read(array.path, block)
+        else:
+            data = self.reader.read(array.path, ((self.member, self.member + 1), *block))[0, ...]
+        writes = (
+            (0, partial(self._write, array, position, piece, data[boxes.index(piece, block)]))
+            for position, piece in boxes.pieces(block, array.chunk)
+        )
+        streaming.run_all(writes, 0, _WRITES_A_BLOCK)
+        return data.size * array.data_dtype.itemsize
+
+    def _write(self, array: StoredArray, position: Shape, piece: Box, data: np.ndarray) -> None:
+        if data.dtype != array.data_dtype:
+            with np.errstate(all="ignore"):
+                data, exact = data.astype(array.data_dtype), data
+                if (np.isfinite(exact) & ~np.isfinite(data)).any():
+                    self.overflowed.add(array.path)
+        self.writer.write_chunk(array.path, position, piece, data)
+
+
+def relayout(
+    stored: Stored, overrides: Sequence[str], dtype: str | None, only: Sequence[str], member: int | None
+) -> tuple[Contents, dict[str, Any]]:
+    """The new contents, and the new record."""
+    if dtype is not None and dtype not in _FLOATS:
+        raise UserError(f"--dtype {dtype!r} is not a floating dtype. {suggestion(dtype, _FLOATS)}")
+    run = stored.run if member is None else _member_run(stored, member)
+    contents = _subset(stored.contents, select(only, stored.contents.nodes())) if only else stored.contents
+    arrays = {path: _converted(array, dtype, member) for path, array in contents.arrays.items()}
+    layout = _resolve(stored, arrays, overrides, member)
+    arrays = {path: _chunked(array, layout.arrays[path], layout) for path, array in arrays.items()}
+    record = {"step": stored.step, "run": run, "foreign": stored.layout is None, "layout": layout.to_stored()}
+    return replace(contents, arrays=arrays), record
+
+
+def _member_run(stored: Stored, member: int) -> Any:
+    if stored.layout is None or stored.layout.ensemble is None:
+        raise UserError(f"--member needs an ensemble's checkpoint, and {stored.path} holds a single model.")
+    size = stored.layout.ensemble[0]
+    if not 0 <= member < size:
+        raise UserError(f"--member is {member}, but the ensemble's members are 0 to {size - 1}.")
+    run = copy.deepcopy(stored.run) | {"ensemble": None}
+    for name, stream in run.get("streams", {}).items():
+        if name != "data":
+            stream["seed"] += member
+    if varied := (stored.run.get("ensemble") or {}).get("optimizer"):
+        run["optimizer"] = _with_own_settings(run["optimizer"], varied, member)
+    return run
+
+
+def _with_own_settings(node: Any, varied: Any, member: int) -> Any:
+    """The optimizer's config with this member's number from each list in `varied`."""
+    if isinstance(varied, list):
+        return varied[member]
+    for key, inner in varied.items():
+        at = int(key) if isinstance(node, list) else key
+        node[at] = _with_own_settings(node[at], inner, member)
+    return node
+
+
+def _subset(contents: Contents, kept: Collection[str]) -> Contents:
+    nodes = {path: node for path, node in contents.nodes().items() if path in kept}
+    empties = {path: node for path, node in contents.empties.items() if path in kept}
+    # A list cannot have holes, so None stands in for an element that is left out before a kept one.
+    filled = {(node.item, node.keys[: n + 1]) for node in nodes.values() for n in range(len(node.keys))}
+    for item, (*parents, last) in sorted(filled, key=str):
+        for keys in ((*parents, index) for index in range(last if isinstance(last, int) else 0)):
+            if (item, keys) not in filled:
+                node = Node(item, keys, orbax_metadata.NONE)
+                empties[node.path(contents.prefixed)] = node
+    items = {node.item for node in nodes.values()}
+    return replace(
+        contents,
+        arrays={path: array for path, array in contents.arrays.items() if path in kept},
+        strings={path: entry for path, entry in contents.strings.items() if path in kept},
+        empties=empties,
+        items={item: custom for item, custom in contents.items.items() if item in items},
+    )
+
+
+def _converted(array: StoredArray, dtype: str | None, member: int | None) -> StoredArray:
+    if dtype and "float" in array.data_dtype.name and array.node.kind != orbax_metadata.SCALAR:
+        array = replace(array, dtype=dtype, data_dtype=np.dtype(dtype))
+    if member is not None:
+        array = replace(array, shape=array.shape[1:], data_shape=array.data_shape[1:], chunk=array.chunk[1:])
+    return array
+
+
+def _resolve(
+    stored: Stored, arrays: dict[str, StoredArray], overrides: Sequence[str], member: int | None
+) -> Layout:
+    old = stored.recorded_layout()
+    config = load_layout(overrides, old.rules if old else None)
+    # All of a foreign tree counts as parameters, so that `params` rules see whole stored paths.
+    group = "" if stored.layout else "params/"
+    leaves = {}
+    for path, array in stored.arrays.items():
+        known = {f.name: getattr(old.arrays[path], f.name) for f in fields(Leaf)} if old else {}
+        new = arrays.get(path) or _converted(array, None, member)
+        known |= {"path": group + path, "shape": new.shape, "dtype": new.dtype, "itemsize": new.itemsize}
+        leaves[path] = Leaf(**known)
+    needed = {*arrays, *(leaves[path].parent for path in arrays)}
+    rules = _excusing(config.layout, [leaf for path, leaf in leaves.items() if path not in arrays])
+    ensemble = old.ensemble if old and member is None else None
+    layout = resolve(
+        [v for p, v in leaves.items() if p in needed], rules, planned_sizes(config.mesh), ensemble
+    )
+    order = [path for path in (old.arrays if old else arrays) if path in arrays]
+    return replace(layout, arrays={path: replace(layout.arrays[group + path], path=path) for path in order})
+
+
+def _excusing(rules: LayoutConfig, dropped: Sequence[Leaf]) -> LayoutConfig:
+    """A rule for arrays that are left out may match nothing, now and in any later reshard."""
+    paths = [path.partition("/")[2] for leaf in dropped for path in (leaf.path, *leaf.aliases)]
+
+    def excused(section: Any) -> dict[str, Any]:
+        return {
+            name: replace(rule, optional=True) if any(matches(rule.match, path) for path in paths) else rule
+            for name, rule in section.items()
+        }
+
+    return replace(rules, params=excused(rules.params), optimizer=excused(rules.optimizer))
+
+
+def _chunked(array: StoredArray, placement: Placement, layout: Layout) -> StoredArray:
+    shard = placement.shard_shape + array.data_shape[len(array.shape) :]
+    chunk = output_chunk(array.data_shape, shard, array.chunk, array.data_dtype.itemsize)
+    return replace(array, chunk=chunk, mesh=dict(layout.mesh), spec=placement.spec)
