@@ -20,12 +20,11 @@ from jaxlayout.layout.mesh import build_mesh
 from jaxlayout.layout.mistakes import Mistakes
 from jaxlayout.layout.optimizer_state import optimizer_leaves
 from jaxlayout.layout.paths import flatten, map_with_path
-from jaxlayout.layout.record import Layout, Leaf
+from jaxlayout.layout.record import Layout, Leaf, Placement
 from jaxlayout.layout.resolver import resolve, warn_if_replicated
 from jaxlayout.layout.shardings import sharding, tree_shardings, with_shardings
 from jaxlayout.layout.step import StepLayout
-from jaxlayout.step.passes.gather import Weight
-from jaxlayout.step.rewrite import rewritten
+from jaxlayout.step.rewrite import OwnLoopRewrite
 
 
 class Setup:
@@ -37,11 +36,8 @@ class Setup:
 
     def __init__(self, recipe: str | Path | None = None, overrides: Sequence[str] = ()) -> None:
         self._config = config = load_config(recipe, overrides)
-        if config.layout.activations or config.layout.remat or config.train.ensemble.size:
-            raise UserError(
-                "layout.activations, layout.remat and train.ensemble need `jaxlayout train`. "
-                "In your own loop, use jax.lax.with_sharding_constraint, jax.checkpoint or jax.vmap."
-            )
+        if config.train.ensemble.size:
+            raise UserError("train.ensemble needs `jaxlayout train`. In your own loop, use jax.vmap.")
         joining.join(config.distributed, config.mesh.simulate)
         require_same_config(config)
         self.mesh = build_mesh(config.mesh)
@@ -53,7 +49,7 @@ class Setup:
         self._roots = jax.jit(make_roots, out_shardings=sharding(self.mesh, ()))(
             prng.seed_words(self._streams)
         )
-        self._saver = Saver()
+        self._saver, self._inputs = Saver(), dict[str, Placement]()
 
     def init(self, make_params: Callable[[jax.Array], Any], optimizer: Any) -> dict[str, Any]:
         """`{"params": make_params(key), "optimizer": its Optax state}`, made straight into shards."""
@@ -80,23 +76,24 @@ class Setup:
         mistakes = Mistakes()
         size = len(next(iter(batch.values())))
         fields = {name: Leaf(name, field.shape[1:], str(field.dtype)) for name, field in batch.items()}
-        placed = self._step.for_batch_size(size).inputs(fields, mistakes)
+        self._inputs = placed = self._step.for_batch_size(size).inputs(fields, mistakes)
         mistakes.raise_any()
         return jax.device_put(
             dict(batch), {name: sharding(self.mesh, field.spec) for name, field in placed.items()}
         )
 
     def gathering(self, loss: Callable[..., Any]) -> Callable[..., Any]:
-        """`loss(params, ...)` with each weight gathered where it is used. Differentiate this, not `loss`."""
-
-        def weight(path: str, array: jax.Array) -> Weight:
-            spec = self._layout.arrays[f"params/{path}"].spec
-            return Weight(array, spec, self._step.in_use(spec, {}))
+        """`loss(params, ...)` under the rules, with weights gathered in use. Differentiate this one."""
 
         @functools.wraps(loss)
         def gathered(params: Any, *args: Any, **kwargs: Any) -> Any:
-            weights = map_with_path(weight, params)
-            return rewritten(lambda params: loss(params, *args, **kwargs), weights, self.mesh.abstract_mesh)
+            def run(arrays: Mapping[str, Any], *_: Any) -> Any:
+                return loss(
+                    map_with_path(lambda path, _: arrays[path], {"params": params})["params"], *args, **kwargs
+                )
+
+            rewrite = OwnLoopRewrite.of(self._layout, self._step, self._inputs, self.mesh)
+            return rewrite(run, flatten({"params": params}), {}, {})
 
         return gathered
 

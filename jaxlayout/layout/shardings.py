@@ -30,10 +30,6 @@ def with_shardings(tree: Any, shardings: Any) -> Any:
     return jax.tree.map(lambda a, s: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=s), tree, shardings)
 
 
-def without(spec: Spec, axes: Collection[str]) -> Spec:
-    return tuple(tuple(axis for axis in entry if axis not in axes) for entry in spec)
-
-
 def as_placed(layout: Layout, tree: Mapping[str, Any]) -> Layout:
     """The layout with each spec, shard and memory kind taken from the arrays themselves."""
     arrays = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from jaxlayout.config.schema import LayoutConfig, TrainConfig
 from jaxlayout.errors import suggestion
 from jaxlayout.layout.mistakes import Mistakes
-from jaxlayout.layout.record import Leaf, Placement, Spec, place, ways
+from jaxlayout.layout.record import Layout, Leaf, Placement, Spec, place, ways
 from jaxlayout.layout.rules import Decision, Section, check_axes
 
 Modules = Mapping[tuple[str, ...], Leaf | None]
@@ -91,6 +91,17 @@ class StepLayout:
                 self.activation(paths, output.shape, mistakes)
             elif self._activations(mistakes).matching(paths, ()):
                 mistakes.add(f"A rule in layout.activations matches {paths[0]}, which returns no array.")
+
+    def weights(self, layout: Layout, inputs: Mapping[str, Placement]) -> dict[str, tuple[Spec, Spec]]:
+        """One member's specs, as stored and in use, less the axes of size 1. Whole variables are left out."""
+        specs = {}
+        for path, array in layout.arrays.items():
+            stored = tuple(
+                tuple(a for a in axes if self.mesh[a] > 1) for axes in array.spec[bool(layout.ensemble) :]
+            )
+            if array.group == "params" or (array.group == "variables" and any(stored)):
+                specs[path] = stored, self.in_use(stored, inputs)
+        return specs
 
     def in_use(self, spec: Spec, inputs: Mapping[str, Placement]) -> Spec:
         """A weight's spec where it is used: without the axes that split the batch or its fields."""

@@ -12,8 +12,7 @@ from jaxlayout.plan.network import Network
 from jaxlayout.plan.partition import Shard, Share, partition
 from jaxlayout.plan.step import TracedStep
 from jaxlayout.step.placement import Arrangement
-from jaxlayout.trace.dimensions import REDUCTIONS
-from jaxlayout.trace.primitives import is_recomputed
+from jaxlayout.trace.primitives import REDUCTIONS, is_recomputed
 from jaxlayout.trace.splits import parts
 
 HEADROOM = 0.85
@@ -126,13 +125,10 @@ def estimate(
 
 
 def _caveats(arrangement: Arrangement, step: TracedStep, traffic: dict[str, dict[str, int]]) -> Iterator[str]:
-    for name in sorted(step.graph.unseen):
-        looped = name == "while"
-        yield (
-            "A while loop is counted as one iteration."
-            if looped
-            else f"What runs inside `{name}` is not counted."
-        )
+    if step.has_while_loop:
+        yield "A while loop is counted as one iteration."
+    for name in step.unknown:
+        yield f"`{name}` is not known: what runs inside it is not counted, and its splits are a guess."
     if any(arrangement.layout.bytes_per_device("pinned_host").values()):
         yield "Copies of the state in host memory are not counted, in memory or in time."
     if arrangement.step.train.matmul_precision in ("high", "highest", "float32"):
@@ -165,7 +161,7 @@ def _memory(arrangement: Arrangement, step: TracedStep, share: Share, buffers: l
         kinds["optimizer" if array.group == "optimizer" else "params"] += array.shard_bytes
     for label, paths in fold({path: array.shape for path, array in arrays.items()}).items():
         items[label] = sum(arrays[path].shard_bytes for path in paths)
-    kinds["activations"] = sum(shard.bytes for shard in share.inputs[-len(step.batch) :])
+    kinds["activations"] = sum(shard.bytes for shard in share.inputs[-step.fields :])
     for buffer in buffers:
         value, kind = buffer.shard.whole, step.kind(buffer.shard.whole)
         kinds[kind] += int(buffer.bytes * SLACK)

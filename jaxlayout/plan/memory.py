@@ -9,12 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxlayout.plan.partition import COLLECTIVES, Shard, Share, Work
-from jaxlayout.trace.dimensions import REDUCTIONS
 from jaxlayout.trace.graph import Loop
+from jaxlayout.trace.primitives import CONSTRAINT, SCATTERS, SPREADS, UNFUSED, VIEWS, transposed_operands
 
-_PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
-_STORED = {*_PRODUCTS, *REDUCTIONS, *COLLECTIVES, "gather", "sort", "top_k", "cumsum", "barrier"}
-_VIEWS = ("reshape", "squeeze", "sharding_constraint", "transpose")
+_STORED = {*UNFUSED, *COLLECTIVES}
+_VIEWS = (*VIEWS, CONSTRAINT)
 
 
 @dataclass(eq=False, slots=True)
@@ -100,7 +99,7 @@ class _Timeline:
         maker = self.makers.get(shard)
         if maker and maker.name in (*_VIEWS, "slice"):
             return self._is_broadcast(maker.inputs[0])
-        return maker is not None and maker.name in ("broadcast_in_dim", "iota")
+        return maker is not None and maker.name in SPREADS
 
     def _run(self, work: Work) -> None:
         self.now += 1
@@ -110,14 +109,14 @@ class _Timeline:
         if name == "collect":
             self._release(work.inputs)
             return
-        if name == "dot_general":
-            for shard in filter(self.is_stored, _awkward_operands(work)):
-                self._force(shard)
+        for place in transposed_operands(work.op) if work.flops else ():
+            if self.is_stored(work.inputs[place]):
+                self._force(work.inputs[place])
         inputs = work.inputs[1:] if name == "leave" else work.inputs
         sources = frozenset().union(*(self.sources.get(shard, ()) for shard in inputs))
         viewed = name in (*_VIEWS, "leave", "barrier", "take_slice") and inputs[0] in self.existing
         stored = not viewed and self.is_stored(work.outputs[0])
-        if stored and (name in _STORED or work.flops or name.startswith(("reduce_window", "select_and"))):
+        if stored and (name in _STORED or work.flops):
             for shard in work.outputs:
                 self._store(shard)
             self.now += 1
@@ -128,7 +127,7 @@ class _Timeline:
             self.existing.update(work.outputs if viewed else ())
             self._release(work.inputs)
             freed = sum(buffer.bytes for buffer in sources if buffer.holders == len(work.outputs))
-            if stored and (name.startswith("scatter") or 0 < sum(s.bytes for s in work.outputs) <= freed):
+            if stored and (name in SCATTERS or 0 < sum(s.bytes for s in work.outputs) <= freed):
                 for shard in work.outputs:
                     self._drop(sources)
                     self._store(shard)
@@ -164,13 +163,3 @@ class _Timeline:
             buffer.holders -= 1
             if not buffer.holders:
                 buffer.died = self.now
-
-
-def _awkward_operands(work: Work) -> list[Shard]:
-    """Those with free dimensions on both sides of a batch dimension, which are copied into another order."""
-    awkward = []
-    for shard, summed, shared in zip(work.inputs, *work.op.params["dimension_numbers"], strict=True):
-        free = [d for d, size in enumerate(shard.whole.shape) if size > 1 and d not in (*summed, *shared)]
-        if free and any(free[0] < dim < free[-1] for dim in shared):
-            awkward.append(shard)
-    return awkward

@@ -1,12 +1,12 @@
 """One device's share of a step: operations on shards, with the collectives between them."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from jaxlayout.trace.graph import Loop, Op, Value
-from jaxlayout.trace.primitives import op_flops
-from jaxlayout.trace.splits import Factor, Specs, Split, parts, reshaped
+from jaxlayout.trace.primitives import BROADCAST, CAST, CONSTRAINT, SUMS, VIEWS, op_flops
+from jaxlayout.trace.splits import Factor, Specs, Split, all_factors, parts
 
 COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all")
 
@@ -53,10 +53,6 @@ def _shard(value: Value, split: Split, unsummed: frozenset[Factor] = frozenset()
     return Shard(value, split, math.prod(sizes) * value.itemsize, unsummed)
 
 
-def _all(split: Split) -> frozenset[Factor]:
-    return frozenset(factor for factors in split for factor in factors)
-
-
 class _Partitioner:
     def __init__(self, specs: Specs, splits: Mapping[Value, Split]) -> None:
         self.specs, self.splits = specs, splits
@@ -72,9 +68,9 @@ class _Partitioner:
                 if value not in self.shards:
                     self.shards[value] = _shard(value, self.splits[value])
                     self.remade.add(value)
-            if op.name == "broadcast_in_dim" or (op.name != "enter" and self.remade.issuperset(op.inputs)):
+            if op.name == BROADCAST or (op.name != "enter" and self.remade.issuperset(op.inputs)):
                 self.remade.update(op.outputs)
-            needed, made, summed, pieces = self._decide(op)
+            needed, made, summed, pieces = self.specs.agree(op, self.splits)
             carried = self._carried(op, needed)
             inputs = [
                 self.shards[value] if carried else self._fetch(value, split, op)
@@ -85,43 +81,6 @@ class _Partitioner:
             self.share.work.append(Work(op.name, inputs, outputs, op, op_flops(op) / pieces))
         return self.share
 
-    def _decide(self, op: Op) -> tuple[list[Split], list[Split], frozenset[Factor], int]:
-        """How `op` splits its operands and results, what is left to sum, and into how many parts."""
-        if op.name == "reshape":
-            (old, *_), (new,) = op.inputs, op.outputs
-            return [reshaped(self.splits[new], new.shape, old.shape)], [self.splits[new]], frozenset(), 1
-        if op.name == "convert_element_type" and op.outputs[0].itemsize < op.inputs[0].itemsize:
-            own = self.splits[op.inputs[0]]
-            if _all(own) > _all(self.splits[op.outputs[0]]):  # Narrow first, and gather afterwards.
-                return [own], [own], frozenset(), 1
-        labels, count = self.specs.labels[op], len(op.inputs)
-        wanted: dict[Hashable, tuple[Factor, ...]] = {}
-        for value, names in zip(op.outputs, labels[count:], strict=True):
-            wanted.update(zip(names, self.splits[value], strict=True))
-        offered: dict[Hashable, list[tuple[Factor, ...]]] = {}
-        for value, names in zip(op.inputs, labels, strict=False):
-            for name, factors in zip(names, self.splits[value], strict=True):
-                if name is not None and name not in wanted:
-                    offered.setdefault(name, []).append(factors)
-        summed: frozenset[Factor] = frozenset()
-        if offered:
-            in_results = _all(tuple(wanted.values()))
-            for name, offers in offered.items():
-                # A factor that the result wants is summed over only if every operand is already split by it.
-                agreed = len(offers) > 1 or op.name not in ("gather", "ragged_dot_general")
-                wanted[name] = tuple(
-                    factor
-                    for factor in max(offers, key=len)
-                    if factor not in summed
-                    and (factor not in in_results or (agreed and all(factor in o for o in offers)))
-                )
-                summed |= frozenset(wanted[name])
-            for name in wanted.keys() - offered.keys() if summed & in_results else ():
-                wanted[name] = tuple(factor for factor in wanted[name] if factor not in summed)
-        wanted[None] = ()
-        splits = [tuple(wanted.get(name, ()) for name in names) for names in labels]
-        return splits[:count], splits[count:], summed, math.prod(map(parts, wanted.values()))
-
     def _carried(self, op: Op, needed: list[Split]) -> frozenset[Factor]:
         """The partial sums that pass through `op`: the compiler sums as late and as seldom as it can."""
         shards = [self.shards[value] for value in op.inputs]
@@ -131,21 +90,21 @@ class _Partitioner:
         if any(shard.split != split for shard, split in zip(shards, needed, strict=True)):
             return frozenset()
         following = self.specs.consumer(op.outputs[0])
-        if op.name in ("add", "add_any"):
+        if op.name in SUMS:
             passes = shards[0].unsummed == shards[1].unsummed or self._accumulates(op)
-        elif op.name == "convert_element_type":
+        elif op.name == CAST:
             passes = op.outputs[0].itemsize <= op.inputs[0].itemsize or self._accumulates(following)
-        elif op.name == "sharding_constraint":
+        elif op.name == CONSTRAINT:
             # A sum that is split straight afterwards becomes a reduce-scatter.
-            after = _all(self.splits[following.outputs[0]]) if following else frozenset()
+            after = all_factors(self.splits[following.outputs[0]]) if following else frozenset()
             passes = following is not None and (following.name == op.name or partial[0].unsummed <= after)
         else:
-            passes = op.name in ("transpose", "reshape", "squeeze", "leave")
+            passes = op.name in (*VIEWS, "leave")
         return partial[0].unsummed if passes else frozenset()
 
     def _accumulates(self, op: Op | None) -> bool:
         """Whether `op` adds to a loop's running total, which nothing else in the loop reads."""
-        end = op and op.name in ("add", "add_any") and self.specs.consumer(op.outputs[0])
+        end = op and op.name in SUMS and self.specs.consumer(op.outputs[0])
         if not op or not end or end.name != "leave":
             return False
         return end.inputs[1] in op.inputs and self.specs.uses[end.inputs[1]] == 2
@@ -156,7 +115,7 @@ class _Partitioner:
             return shard
         if (value, split, op.loop) in self.moved:
             return self.moved[value, split, op.loop]
-        if scattered := shard.unsummed & _all(split):
+        if scattered := shard.unsummed & all_factors(split):
             own = tuple(
                 old + tuple(f for f in new if f in scattered)
                 for old, new in zip(shard.split, split, strict=True)
@@ -171,7 +130,7 @@ class _Partitioner:
         leaving = frozenset(factor for old, new in pairs for factor in old if factor not in new)
         if value in self.remade:
             leaving = frozenset()
-        if swapped := leaving & _all(split):
+        if swapped := leaving & all_factors(split):
             shard = self._move("all-to-all", shard, replace(shard), swapped, op)
         name = "all-gather" if leaving - swapped else "slice"
         shard = self.moved[value, split, op.loop] = self._move(

@@ -7,9 +7,14 @@ import jax
 
 from jaxlayout.layout.mesh import abstract_mesh
 from jaxlayout.plan.hardware import Hardware
+from jaxlayout.step import update
+from jaxlayout.step.passes import gather
 from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.program import Program
-from jaxlayout.trace.graph import Op, Value, flatten_jaxpr
+from jaxlayout.trace.dimensions import is_known
+from jaxlayout.trace.graph import Op, Value, every, executed, read
+from jaxlayout.trace.origins import DATA, Origins
+from jaxlayout.trace.primitives import PRODUCTS, is_recomputed
 from jaxlayout.trace.splits import Specs
 
 _SCORES = "BTNH,BSNH->BNTS"
@@ -18,39 +23,52 @@ _SCORES = "BTNH,BSNH->BNTS"
 
 class TracedStep:
     def __init__(self, arrangement: Arrangement, hardware: Hardware) -> None:
+        # The guard pins each product to the very splits that are priced here, so it is left out.
         program = Program(arrangement, abstract_mesh(arrangement.layout.mesh))
-        self.graph = graph = flatten_jaxpr(program.trace_step().jaxpr, "tpu" if hardware.torus else "cuda")
-        state, batch = jax.tree.leaves(program.abstract_state), jax.tree.leaves(program.abstract_batch())
-        for value, array in zip(graph.outputs, state, strict=False):
-            stored = Value(value.shape, value.dtype, value.size)
-            graph.ops.append(
-                Op("sharding_constraint", [value], [stored], {"sharding": array.sharding}, "", None)
-            )
-        graph.outputs[: len(state)] = [op.outputs[0] for op in graph.ops[len(graph.ops) - len(state) :]]
-        self.specs = Specs(graph, [*(a.sharding.spec for a in state), (), *(a.sharding.spec for a in batch)])
-        self.batch = graph.inputs[len(state) + 1 :]
+        tree = read(program.trace_step(guarded=False).jaxpr)
+        graph = executed(tree, "tpu" if hardware.torus else "cuda")
+        state, batch = dict(sorted(program.abstract_state.items())), program.abstract_batch()
+        arguments = jax.tree.leaves((state, program.abstract_counter, batch))
+        self.specs = Specs(graph, [a.sharding.spec for a in arguments], [a.sharding for a in state.values()])
+        self.graph, self.fields = self.specs.graph, len(batch)
+        self.has_while_loop = any(op.name == "while" for op in every(tree.ops))
+        self.unknown = sorted({op.name for op in graph.ops if not is_known(op)})
 
-        self._from_batch = set(self.batch)
-        self.scores: set[Value] = set()
-        """Attention's scores and weights, one for each pair of tokens."""
-        sizes = set()
-        for op in graph.ops:
-            if op.name == "enter" or not self._from_batch.isdisjoint(op.inputs):
-                self._from_batch.update(op.outputs)
-            if _SCORES in op.scope and op.name == "dot_general" and not self.scores.intersection(op.inputs):
-                sizes.add(outline(op.outputs[0].shape))
-            self.scores.update(v for v in op.outputs if sizes and outline(v.shape) in sizes)
-        leaves = (leaf for leaf in arrangement.blueprint.state.leaves if leaf.group == "params")
-        self._weights = {outline(leaf.shape[start:]) for leaf in leaves for start in (0, 1)}
+        origins = Origins(self.graph, [*state, "step", *(DATA + name for name in sorted(batch))])
+        self._weights = origins.weights
+        self._gradients = origins.gradients(lambda op: update.SCOPE in op.scope or gather.SCOPE in op.scope)
+        self.scores = _scores(graph.ops)
 
     def is_weight(self, value: Value) -> bool:
-        """Whether it is shaped like a parameter or like one layer of it, as copies and gradients are."""
-        return outline(value.shape) in self._weights
+        """Or a weight's gradient."""
+        return value in self._weights or value in self._gradients
 
     def kind(self, value: Value) -> str:
-        if not self.is_weight(value):
-            return "activations"
-        return "gradients" if value in self._from_batch else "weight_copies"
+        return (
+            "weight_copies"
+            if value in self._weights
+            else "gradients"
+            if value in self._gradients
+            else "activations"
+        )
+
+
+def _scores(ops: list[Op]) -> set[Value]:
+    """Attention's scores, and the arrays of their size that no product parts them from."""
+    found = {op.outputs[0] for op in ops if _SCORES in op.scope and _makes_scores(op)}
+    plain, count = [op for op in ops if op.name not in PRODUCTS], 0
+    while count < len(found):
+        count = len(found)
+        for op in (*plain, *reversed(plain)):
+            values = (*op.inputs, *op.outputs)
+            if sizes := [value.size for value in values if value in found]:
+                found.update(value for value in values if value.size >= min(sizes))
+    return found
+
+
+def _makes_scores(op: Op) -> bool:
+    """The products of the backward pass take scores instead."""
+    return op.name in PRODUCTS and ("transpose(" not in op.scope or is_recomputed(op))
 
 
 def signature(arrangement: Arrangement) -> Any:

@@ -1,7 +1,8 @@
 """One member's loss and gradient on a batch, under a layout."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -15,10 +16,8 @@ from jaxlayout.errors import UserError
 from jaxlayout.layout.record import ways
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.step.hooks import Rules
-from jaxlayout.step.passes.gather import Weight, gather
 from jaxlayout.step.placement import Arrangement
-from jaxlayout.step.rewrite import rewritten
-from jaxlayout.step.tuning import Tuning
+from jaxlayout.step.rewrite import Rewrite
 
 
 class Outcome(NamedTuple):
@@ -32,8 +31,11 @@ class Outcome(NamedTuple):
 @dataclass(frozen=True)
 class Objective:
     arrangement: Arrangement
-    mesh: AbstractMesh
-    tuning: Tuning
+    rewrite: Rewrite
+
+    @property
+    def mesh(self) -> AbstractMesh:
+        return self.rewrite.mesh
 
     def gradient(self, arrays: Arrays, batch: Arrays, keys: Keys) -> tuple[Arrays, Outcome]:
         """Of the whole batch, which has a leading dimension of micro-batches where there are several."""
@@ -68,7 +70,7 @@ class Objective:
     def forward(self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool, first: Any = 0) -> Outcome:
         """One micro-batch, whose first example has the place `first` in the whole batch."""
 
-        def run(arrays: Arrays) -> Outcome:
+        def run(arrays: Arrays, batch: Arrays, keys: Keys) -> Outcome:
             if not self.arrangement.step.train.per_example.enabled:
                 return self._plain(arrays, batch, keys, train)
 
@@ -79,8 +81,7 @@ class Objective:
             each, variables = self._over_examples(one, batch, keys, first)
             return Outcome(_mean(each), variables)
 
-        arrays = self.arrangement.blueprint.task.cast(arrays)
-        return rewritten(run, self._weights(arrays), self.mesh, self.tuning.for_cpu)
+        return self.rewrite(run, self.arrangement.blueprint.task.cast(arrays), batch, keys)
 
     def _plain(self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool) -> Outcome:
         blueprint, step = self.arrangement.blueprint, self.arrangement.step
@@ -100,17 +101,14 @@ class Objective:
         self, arrays: Arrays, batch: Arrays, keys: Keys, first: Any
     ) -> tuple[Arrays, Outcome]:
         # Each example's gradient is as large as the gathered weights, so gathering by layer saves nothing.
-        gathered = {path: gather(weight, self.mesh) for path, weight in self._weights(arrays).items()}
+        gathered = self.rewrite.gathered(arrays)
         blueprint, limit = self.arrangement.blueprint, self.arrangement.step.train.per_example.clip_norm
         assert limit is not None
 
         def one(example: Arrays, own: Keys) -> tuple[Any, Arrays]:
             def run(arrays: Arrays) -> Outcome:
-                return rewritten(
-                    lambda arrays: self._plain(arrays, example, own, True),
-                    blueprint.task.cast(arrays),
-                    self.mesh,
-                )
+                plain = functools.partial(self._plain, train=True)
+                return replace(self.rewrite, weights={})(plain, blueprint.task.cast(arrays), example, own)
 
             grads, outcome = self._grad(run, gathered)
             return (grads, outcome.metrics, optax.tree.norm(grads)), outcome.variables
@@ -154,15 +152,6 @@ class Objective:
                 "train.per_example cannot train a model that updates a variable from its input, as with "
                 "batch statistics: each example would give another value. Return it as a metric instead."
             ) from None
-
-    def _weights(self, arrays: Arrays) -> dict[str, Any]:
-        weights: dict[str, Any] = {}
-        for path, array in arrays.items():
-            stored, used = self.arrangement.weight_specs(path)
-            weights[path] = (
-                Weight(array, stored, used) if path.startswith("params/") or any(stored) else array
-            )
-        return weights
 
     def _in_shards(self, grads: Arrays) -> Arrays:
         if self.mesh.size == 1:

@@ -1,6 +1,5 @@
 """What stands around a module's call: one hook to look, and one to apply the rules."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +12,7 @@ from jaxlayout.layout.patterns import matches
 from jaxlayout.layout.record import Leaf
 from jaxlayout.layout.shardings import partition_spec
 from jaxlayout.layout.step import StepLayout
-from jaxlayout.step.rewrite import remat_mark
+from jaxlayout.trace.graph import module_scope
 
 
 @dataclass
@@ -36,7 +35,7 @@ class Survey:
 
 @dataclass
 class Rules:
-    """Applies `layout.activations` and `layout.remat`."""
+    """Applies `layout.activations`, and marks the modules for `layout.remat`."""
 
     layout: StepLayout
     mesh: AbstractMesh
@@ -46,27 +45,22 @@ class Rules:
         return any(matches(rule.match, path) for rule in rules for path in paths)
 
     def __call__(self, paths: tuple[str, ...], call: Callable[[], Any]) -> Any:
-        policy = self.layout.remat(paths)
-        with remat_mark(paths[0], policy) if policy else contextlib.nullcontext():
+        with module_scope(paths):
             output = call()
-        first, mistakes = _first_array(output), Mistakes()
-        decision = None if first is None else self.layout.activation(paths, first.shape, mistakes)
-        # Training's shapes have been checked. An evaluation's last, short batch may not divide.
-        if decision is None or mistakes.count or self.mesh.size == 1:
+        first = _first_array(output)
+        sharding = None if first is None else self.sharding(paths, first)
+        if sharding is None:
             return output
-        sharding = NamedSharding(self.mesh, partition_spec(decision.spec, decision.open_dims))
         constrained = jax.lax.with_sharding_constraint(first, sharding)
         return jax.tree.map(lambda leaf: constrained if leaf is first else leaf, output)
 
-
-def remat_policies() -> list[str]:
-    """`full`, and those of JAX's policies that take no arguments."""
-    names = [
-        name
-        for name in dir(jax.checkpoint_policies)
-        if name.endswith("_saveable") or name.startswith("checkpoint_")
-    ]
-    return ["full", *names]
+    def sharding(self, paths: tuple[str, ...], output: Any) -> NamedSharding | None:
+        mistakes = Mistakes()
+        decision = self.layout.activation(paths, output.shape, mistakes)
+        # Training's shapes have been checked. An evaluation's last, short batch may not divide.
+        if decision is None or mistakes.count or self.mesh.size == 1:
+            return None
+        return NamedSharding(self.mesh, partition_spec(decision.spec, decision.open_dims))
 
 
 def _first_array(output: Any) -> Any:

@@ -8,10 +8,9 @@ from jaxlayout.config.schema import LayoutConfig, TrainConfig
 from jaxlayout.layout.mistakes import Mistakes
 from jaxlayout.layout.record import Layout, Placement, Spec, ways
 from jaxlayout.layout.resolver import resolve, warn_if_replicated
-from jaxlayout.layout.shardings import without
 from jaxlayout.layout.step import StepLayout
 from jaxlayout.step.blueprint import Blueprint
-from jaxlayout.step.hooks import remat_policies
+from jaxlayout.step.passes.modules import remat_policies
 
 
 @dataclass(frozen=True)
@@ -24,19 +23,6 @@ class Arrangement:
 
     def member_spec(self, path: str) -> Spec:
         return self.layout.arrays[path].spec[len(self.blueprint.state.members) :]
-
-    def weight_specs(self, path: str) -> tuple[Spec, Spec]:
-        """One member's spec as stored and where it is used, less the axes of size 1."""
-        stored = without(
-            self.member_spec(path), [axis for axis, size in self.layout.mesh.items() if size == 1]
-        )
-        return stored, self.step.in_use(stored, self.inputs)
-
-    @property
-    def gathered_bytes(self) -> int:
-        """The size of the trained parameters that are gathered where they are used."""
-        specs = {path: self.weight_specs(path) for path in self.blueprint.state.trained}
-        return sum(self.layout.arrays[path].bytes for path, (stored, used) in specs.items() if stored != used)
 
     def review(self) -> None:
         """Tell the user what this layout gives up, and refuse a generator that cannot run under it."""

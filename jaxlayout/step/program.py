@@ -14,9 +14,11 @@ from jaxlayout.errors import UserError
 from jaxlayout.layout.record import ways
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.step.gradients import Objective
+from jaxlayout.step.passes.guard import needs_guard, with_guard
 from jaxlayout.step.placement import Arrangement
+from jaxlayout.step.rewrite import Rewrite
 from jaxlayout.step.state import keys_after, model_arrays
-from jaxlayout.step.tuning import CpuTuning, Tuning, is_cpu
+from jaxlayout.step.tuning import Tuning
 from jaxlayout.step.update import update
 
 
@@ -28,11 +30,8 @@ class Program:
     ) -> None:
         """`tuning` is by default the one that suits the mesh's devices."""
         self.arrangement, self.blueprint, self.mesh = arrangement, arrangement.blueprint, mesh
-        batch_alone = ways(arrangement.step.batch_axes, arrangement.layout.mesh) == mesh.size
-        self.tuning = tuning or (
-            CpuTuning(batch_alone, arrangement.gathered_bytes) if is_cpu(mesh) else Tuning()
-        )
-        self.objective = Objective(arrangement, mesh.abstract_mesh, self.tuning)
+        rewrite = Rewrite.of(arrangement.layout, arrangement.step, arrangement.inputs, mesh, tuning)
+        self.objective, self.tuning = Objective(arrangement, rewrite), rewrite.tuning
         self.replicated = sharding(mesh, ())
         self.shardings = {
             path: sharding(mesh, a.spec, a.memory) for path, a in arrangement.layout.arrays.items()
@@ -43,7 +42,7 @@ class Program:
             )
             for path, array in arrangement.layout.arrays.items()
         }
-        self._counter = jax.ShapeDtypeStruct((), jnp.int32, sharding=self.replicated)
+        self.abstract_counter = jax.ShapeDtypeStruct((), jnp.int32, sharding=self.replicated)
 
     def abstract_batch(self, rows: int | None = None) -> dict[str, jax.ShapeDtypeStruct]:
         """A step's batch, or so many rows to evaluate."""
@@ -59,11 +58,17 @@ class Program:
             batch[name] = jax.ShapeDtypeStruct(shape, field.dtype, sharding=sharding(self.mesh, spec))
         return batch
 
-    def trace_step(self) -> jax.stages.Traced:
+    def trace_step(self, guarded: bool = True) -> jax.stages.Traced:
         """`(state, updates done, batch) -> (state, updates done, metrics)`, with the state donated."""
         outputs = (self.shardings, self.replicated, self.replicated)
         return self._trace(
-            self._step, outputs, self.abstract_state, self._counter, self.abstract_batch(), donate=(0,)
+            self._step,
+            outputs,
+            self.abstract_state,
+            self.abstract_counter,
+            self.abstract_batch(),
+            donate=(0,),
+            guarded=guarded,
         )
 
     def compile_step(self) -> jax.stages.Compiled:
@@ -71,14 +76,21 @@ class Program:
 
     def compile_evaluation(self, rows: int) -> jax.stages.Compiled:
         """`(state, updates done, place of the first row, batch) -> metrics`."""
-        arguments = (self.abstract_state, self._counter, self._counter, self.abstract_batch(rows))
+        arguments = (
+            self.abstract_state,
+            self.abstract_counter,
+            self.abstract_counter,
+            self.abstract_batch(rows),
+        )
         return self.compile(self._trace(self._evaluate, self.replicated, *arguments))
 
     def compile_gradient(self) -> jax.stages.Compiled:
         """`(state, updates done, batch) -> (gradients, loss)`, as the step computes them."""
         outputs = ({path: self._on_device(path) for path in self.blueprint.state.trained}, self.replicated)
         return self.compile(
-            self._trace(self._gradient, outputs, self.abstract_state, self._counter, self.abstract_batch())
+            self._trace(
+                self._gradient, outputs, self.abstract_state, self.abstract_counter, self.abstract_batch()
+            )
         )
 
     def initialise(self, batch: Arrays, given: Arrays) -> Arrays:
@@ -120,16 +132,21 @@ class Program:
             return traced.lower().compile(self.tuning.compiler_options(traced))
 
     def _trace(
-        self, function: Any, outputs: Any, *arguments: Any, donate: tuple[int, ...] = ()
+        self, function: Any, outputs: Any, *arguments: Any, donate: tuple[int, ...] = (), guarded: bool = True
     ) -> jax.stages.Traced:
-        with self.blueprint.task.switches(self.mesh.abstract_mesh):
-            traced = jax.jit(function, out_shardings=outputs, donate_argnums=donate).trace(*arguments)
+        def trace(function: Any) -> jax.stages.Traced:
+            with self.blueprint.task.switches(self.mesh.abstract_mesh):
+                return jax.jit(function, out_shardings=outputs, donate_argnums=donate).trace(*arguments)
+
+        traced = trace(function)
         # JAX makes a further argument of a tracer that is left over from the model's construction.
         if len(traced.jaxpr.in_avals) > len(jax.tree.leaves(arguments)):
             raise UserError(
                 "The model uses an array that is made from its random keys but is not part of its state: it "
                 "is in a closure, a static field or a global. Keep it in a variable or an array attribute."
             )
+        if guarded and needs_guard(self.mesh.abstract_mesh):
+            return trace(with_guard(traced, arguments, outputs, self.mesh.abstract_mesh))
         return traced
 
     def _step(self, state: Arrays, done: jax.Array, batch: Arrays) -> tuple[Arrays, jax.Array, Arrays]:

@@ -1,12 +1,14 @@
 """What differs in a step between an accelerator and a CPU, as one value."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxlayout.trace import replay as equations
+from jaxlayout.step.passes.plain_products import flatten_products
+from jaxlayout.trace.graph import Op, equations
 
 _FEW_BYTES = 16 << 20
 
@@ -14,7 +16,14 @@ _FEW_BYTES = 16 << 20
 class Tuning:
     """An accelerator's, which is also what a plan prices."""
 
-    for_cpu = False
+    @property
+    def passes(self) -> list[Callable[[list[Op]], list[Op]]]:
+        """These follow the layout's own."""
+        return []
+
+    def keeps(self, weights: int, activations: int) -> bool:
+        """Whether a product of these sizes keeps its gathered weights for the backward pass."""
+        return False
 
     def compiler_options(self, traced: jax.stages.Traced) -> dict[str, Any] | None:
         return None
@@ -22,12 +31,22 @@ class Tuning:
 
 @dataclass(frozen=True)
 class CpuTuning(Tuning):
-    for_cpu: bool
-    gathered_bytes: int = 0
+    devices: int
+    batch_alone: bool
+    """Whether only the batch is split. Otherwise, merging a row's dimensions would move data."""
+    gathered_bytes: int
+
+    @property
+    def passes(self) -> list[Callable[[list[Op]], list[Op]]]:
+        return [flatten_products] if self.batch_alone else []
+
+    def keeps(self, weights: int, activations: int) -> bool:
+        """A gather overlaps with nothing here, so a weight is kept if a device's activations are larger."""
+        return self.batch_alone and weights <= activations / self.devices
 
     def compiler_options(self, traced: jax.stages.Traced) -> dict[str, Any]:
         """Speed comes first, unless the program gathers or computes something twice to save memory."""
-        saving = any(eqn.primitive.name == "remat2" for eqn in equations.every(traced.jaxpr))
+        saving = any(e.primitive.name in ("remat2", "optimization_barrier") for e in equations(traced.jaxpr))
         options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
         if saving or self.gathered_bytes > _FEW_BYTES:
             # The default scheduler starts all that it can at once, such as gathering every layer's weights.

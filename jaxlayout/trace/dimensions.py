@@ -1,8 +1,9 @@
 """Which dimensions of an operation's operands and results run along each other."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 
 from jaxlayout.trace.graph import Op
+from jaxlayout.trace.primitives import POOLS, REDUCTIONS, RESHAPE, RESIZING, RUNNING, SCATTERS
 
 Labels = tuple[Hashable, ...]
 """A name for each dimension, or None for one that a device must hold whole.
@@ -10,43 +11,71 @@ Labels = tuple[Hashable, ...]
 Dimensions of one name are split alike. A name that no result has is summed over.
 """
 
-REDUCTIONS = (
-    "reduce_sum",
-    "reduce_max",
-    "reduce_min",
-    "reduce_prod",
-    "reduce_and",
-    "reduce_or",
-    "argmax",
-    "argmin",
-)
+_ELEMENTWISE = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e bitcast_convert_type
+    cbrt ceil clamp clz complex conj convert_element_type copy cos cosh digamma div eq eq_to erf erf_inv
+    erfc exp exp2 expm1 floor fma ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to
+    lgamma log log1p log2 logistic lt lt_to max min mul mulhi name ne neg nextafter not one_minus_square or
+    polygamma population_count pow real reduce_precision regularized_incomplete_beta rem rev round rsqrt
+    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stage
+    stop_gradient sub tan tanh xor zeta sharding_constraint layout_constraint reshard enter leave result
+    barrier iota iota_2x32_shape empty empty2 platform_index debug_callback debug_print threefry2x32
+    threefry4x32 philox2x32 philox4x32 random_bits random_clone random_fold_in random_gamma random_seed
+    random_split random_unwrap random_wrap
+"""
+_MATRICES = "cholesky eig eigh geqrf householder_product lu qr svd triangular_solve"
+_ALIGNED = {
+    *_ELEMENTWISE.split(),
+    *_MATRICES.split(),
+    *RUNNING,
+    *RESIZING,
+    *POOLS,
+    "top_k",
+    "approx_top_k",
+    "fft",
+}
+
+
+def is_known(op: Op) -> bool:
+    return op.name in _ALIGNED or op.name in _RULES or op.name == RESHAPE
 
 
 def labels(op: Op) -> list[Labels]:
-    """For each operand, then each result. A reshape has none: see `specs.reshaped`."""
+    """For each operand, then each result. A reshape has none: see `splits.reshaped`.
+
+    For a primitive that is not known, this is a guess from its shapes.
+    """
     if op.name in _RULES:
         return _RULES[op.name](op)
-    # Elementwise, or unknown: dimensions line up with those of the first result.
-    model = op.outputs[0].shape
-    along = {op.params.get(key) for key in ("axis", "dimension") if op.name in _NEEDS_WHOLE_AXIS}
-    along |= {len(model) - 1} if op.name == "top_k" else set()
+    model, whole = op.outputs[0].shape if op.outputs else (), _whole_dims(op)
     return [
         tuple(
-            None if size == 1 or dim in along or not _lines_up(op, value.shape, model, dim) else dim
+            None if size == 1 or dim in whole or not _lines_up(op, value.shape, model, dim) else dim
             for dim, size in enumerate(value.shape)
         )
         for value in (*op.inputs, *op.outputs)
     ]
 
 
-_NEEDS_WHOLE_AXIS = ("sort", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
-_RESIZING = ("slice", "dynamic_slice", "dynamic_update_slice", "pad", "split", "concatenate")
+def _whole_dims(op: Op) -> Collection[int]:
+    rank = len(op.inputs[0].shape) if op.inputs else 0
+    if op.name in RUNNING:
+        return [op.params["dimension" if op.name == "sort" else "axis"]]
+    if op.name.endswith("top_k"):
+        return [op.params.get("axis", op.params.get("reduction_dimension", -1)) % rank]
+    if op.name == "fft":
+        return range(rank - len(op.params["fft_lengths"]), rank)
+    return range(rank - 2, rank) if op.name in _MATRICES.split() else ()
 
 
 def _lines_up(op: Op, shape: tuple[int, ...], model: tuple[int, ...], dim: int) -> bool:
     if dim >= len(model) or model[dim] == 1:
         return False
-    return shape[dim] == model[dim] or (op.name in _RESIZING and len(shape) == len(model))
+    return shape[dim] == model[dim] or (op.name in (*RESIZING, *POOLS) and len(shape) == len(model))
+
+
+def _pairwise(op: Op) -> list[Labels]:
+    return [tuple((place, dim) for dim in _dims(op, place)) for place in range(len(op.inputs))] * 2
 
 
 def _dims(op: Op, operand: int = 0) -> Labels:
@@ -78,10 +107,21 @@ def _convolution(op: Op) -> list[Labels]:
         names[0] = ("batch", "out")
     elif not plain:  # The gradient of a grouped convolution's kernel.
         names = [("out", "in"), ("out", "in"), (None, "out")]
+    # A window slides along the input and the result. In a kernel's gradient, both operands are summed along.
+    orders, (_, kernel), (result,) = op.params["dimension_numbers"], op.inputs, op.outputs
+    for place, (own, along) in enumerate(zip(orders[1][2:], orders[2][2:], strict=True)):
+        sliding = result.shape[along] >= kernel.shape[own]
+        spatial = (place, None, place) if sliding else (place, place, None)
+        names = [(*pair, name) for pair, name in zip(names, spatial, strict=True)]
     return [
-        tuple(dict(zip(order, pair, strict=False)).get(dim) for dim in range(len(order)))
-        for order, pair in zip(op.params["dimension_numbers"], names, strict=True)
+        tuple(name for _, name in sorted(zip(order, own, strict=True)))
+        for order, own in zip(orders, names, strict=True)
     ]
+
+
+def slides(op: Op, name: Hashable) -> bool:
+    """Whether a convolution's window moves along the dimensions of this name."""
+    return op.name == "conv_general_dilated" and isinstance(name, int)
 
 
 def _indexing(op: Op, taken: int, window: tuple, dropped: tuple, shared: tuple, index_shared: tuple) -> list:
@@ -131,11 +171,13 @@ _RULES: dict[str, Callable[[Op], list[Labels]]] = {
     "ragged_dot_general": _ragged_product,
     "conv_general_dilated": _convolution,
     "gather": _gather,
-    **dict.fromkeys(("scatter", "scatter-add", "scatter-mul", "scatter-min", "scatter-max"), _scatter),
+    **dict.fromkeys(SCATTERS, _scatter),
     "broadcast_in_dim": _broadcast,
     "transpose": lambda op: [_dims(op), tuple(op.params["permutation"])],
     "squeeze": _without("dimensions"),
     **dict.fromkeys(REDUCTIONS, _without("axes")),
+    "optimization_barrier": _pairwise,
+    "device_put": _pairwise,
     "stack": _joined,
     "unstack": _joined,
     "take_slice": lambda op: [(None, *_dims(op)[1:]), _dims(op)[1:]],

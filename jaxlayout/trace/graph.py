@@ -1,16 +1,33 @@
-"""A traced step as one flat list of operations, in which a loop's body appears once."""
+"""A jaxpr as a tree of operations, in which each value has one identity wherever it is used.
+
+A call's body reads its caller's values. Every other crossing is an operation of its own, an edge:
+
+- `enter` starts a loop's carry, and `take_slice` takes one slice of a scanned array. Both precede the loop.
+- `leave` ends a carry, from its new and its old value, and `collect` stacks a result. Both end the body.
+- `result` hands on what a branch, a checkpoint or a function with its own derivative returns.
+- `barrier` makes a checkpoint's operand exist before anything is computed from it again.
+
+So an analysis reads one flat list, and needs to know nothing of nesting.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+import urllib.parse
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
 from jax.extend import core
 
-from jaxlayout.trace.replay import opened
+SEALED = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
+"""Calls that bring their own rules, which an edit to their body would not reach."""
+_CALLS = ("jit", "closed_call")
+_IDENTITIES = ("copy", "stop_gradient", "name", "optimization_barrier", "device_put", "result")
+_MODULE = re.compile(r"module\[([^\]]*)\]")
 
-_CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
-_IDENTITIES = ("copy", "stop_gradient", "name", "optimization_barrier", "device_put")
+Paths = tuple[str, ...]
+"""Those of one module. A shared module has several."""
 
 
 @dataclass(eq=False, slots=True)
@@ -18,11 +35,12 @@ class Value:
     shape: tuple[int, ...]
     dtype: Any
     size: int
+    constant: Any = None
 
     @classmethod
-    def of(cls, aval: Any) -> "Value":
+    def of(cls, aval: Any, constant: Any = None) -> "Value":
         shape = tuple(getattr(aval, "shape", ()))
-        return cls(shape, getattr(aval, "dtype", None), math.prod(shape))
+        return cls(shape, getattr(aval, "dtype", None), math.prod(shape), constant)
 
     @property
     def itemsize(self) -> int:
@@ -32,17 +50,13 @@ class Value:
 @dataclass(eq=False, slots=True)
 class Loop:
     times: int
-    """Iterations in a step, those of the loops around it included."""
+    """Iterations in a step, those of the loops around it included. A while loop counts as one."""
     outer: "Loop | None"
 
 
 @dataclass(eq=False, slots=True)
 class Op:
-    """One of JAX's primitives, or an edge of a loop.
-
-    `enter` starts a carry, and `take_slice` takes one slice of a scanned array. `leave` ends a carry,
-    from its new and its old value, and `collect` stacks the results. `barrier` makes a value exist.
-    """
+    """One of JAX's primitives, an edge, or something that a pass has put in."""
 
     name: str
     inputs: list[Value]
@@ -50,100 +64,204 @@ class Op:
     params: Mapping[str, Any]
     scope: str
     loop: Loop | None
+    eqn: Any = None
+    bodies: Sequence[list["Op"]] = ()
+    run: Callable[..., Sequence[Any]] | None = None
+    """What is evaluated in place of the primitive."""
+    edited: bool = False
+    """Whether the bodies differ from the equation's."""
 
     @property
     def times(self) -> int:
         return self.loop.times if self.loop else 1
 
+    @property
+    def modules(self) -> list[Paths]:
+        """The marked modules that it runs in, outermost first."""
+        return modules_in(self.scope)
+
+    @property
+    def named_scopes(self) -> list[Paths]:
+        """Each `jax.named_scope` around it, as a module. A class's name at the start may be left out."""
+        names = [n for n in re.sub(r"\w+\(|\)", "", self.scope).split("/") if re.fullmatch(r"[\w.~-]+", n)]
+        starts = (0, 1) if names and names[0][0].isupper() else (0,)
+        return [tuple("/".join(names[s : end + 1]) for s in starts if s <= end) for end in range(len(names))]
+
 
 @dataclass
 class Graph:
+    inputs: list[Value]
     ops: list[Op] = field(default_factory=list)
-    inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
-    unseen: set[str] = field(default_factory=set)
-    """Primitives whose work cannot be counted in full from the trace."""
 
 
-def flatten_jaxpr(jaxpr: Any, platform: str | None = None) -> Graph:
-    """`platform` chooses among the branches of `jax.lax.platform_dependent`."""
-    graph = Graph(inputs=[Value.of(var.aval) for var in opened(jaxpr).invars])
-    graph.outputs = _Flattener(graph, platform).inline(jaxpr, graph.inputs, "", None)
-    needed, kept = set(graph.outputs), []
-    for op in reversed(graph.ops):
-        if op.name == "leave" or not needed.isdisjoint(op.outputs):
-            needed.update(op.inputs)
-            kept.append(op)
-    graph.ops = kept[::-1]
+def module_scope(paths: Paths) -> Any:
+    """A context for a module's call, by which `Op.modules` knows what is traced inside it."""
+    return jax.named_scope(f"module[{'|'.join(urllib.parse.quote(path) for path in paths)}]")
+
+
+def modules_in(scope: str) -> list[Paths]:
+    return [tuple(map(urllib.parse.unquote, found.split("|"))) for found in _MODULE.findall(scope)]
+
+
+def read(jaxpr: Any) -> Graph:
+    graph = Graph([Value.of(var.aval) for var in _opened(jaxpr).invars])
+    graph.outputs = _Reader(graph.ops, "", None).body(jaxpr, graph.inputs)
     return graph
 
 
+def every(ops: Iterable[Op]) -> Iterator[Op]:
+    """At any depth, loops and calls included."""
+    for op in ops:
+        yield op
+        for body in op.bodies:
+            yield from every(body)
+
+
+def flat(ops: Iterable[Op]) -> list[Op]:
+    """Each loop's body once, and every branch."""
+    return [op for op in every(ops) if not op.bodies]
+
+
+def executed(graph: Graph, platform: str | None = None) -> Graph:
+    """What a compiler is left with, flat: one branch of each choice, no identities, and nothing unused."""
+    same: dict[Value, Value] = {}
+
+    def walk(ops: list[Op]) -> Iterator[Op]:
+        for op in ops:
+            inputs = [same.get(value, value) for value in op.inputs]
+            if op.bodies:
+                yield from walk(_taken(op, platform))
+            elif op.name in _IDENTITIES:
+                same.update(zip(op.outputs, inputs, strict=True))
+            else:
+                yield op if inputs == op.inputs else replace(op, inputs=inputs)
+
+    ops, kept = list(walk(graph.ops)), []
+    outputs = [same.get(value, value) for value in graph.outputs]
+    needed = set(outputs)
+    for op in reversed(ops):
+        if op.name == "leave" or not needed.isdisjoint(op.outputs):
+            needed.update(op.inputs)
+            kept.append(op)
+    return Graph(graph.inputs, kept[::-1], outputs)
+
+
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """JAX's own, at any depth: also those inside a primitive whose body is not read."""
+    for eqn in _opened(jaxpr).eqns:
+        yield eqn
+        for inner in core.jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def modules_hidden_in(op: Op) -> list[Paths]:
+    """The marked modules inside a primitive whose body cannot be edited."""
+    if op.eqn is None or (op.bodies and op.name not in SEALED):
+        return []
+    inside = (eqn for jaxpr in core.jaxprs_in_params(op.params) for eqn in equations(jaxpr))
+    return [paths for eqn in inside for paths in modules_in(str(eqn.source_info.name_stack))]
+
+
+def _taken(op: Op, platform: str | None) -> list[Op]:
+    """A loop's body, the branch for this platform, or else the longest branch."""
+    for platforms, body in zip(op.params.get("branches_platforms") or (), op.bodies, strict=False):
+        if platforms is None or platform in platforms:
+            return body
+    return max(op.bodies, key=len) if op.name == "cond" else op.bodies[-1]
+
+
+def _opened(jaxpr: Any) -> Any:
+    return jaxpr.jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else jaxpr
+
+
 @dataclass
-class _Flattener:
-    graph: Graph
-    platform: str | None
+class _Reader:
+    ops: list[Op]
+    scope: str
+    loop: Loop | None
 
-    def inline(self, jaxpr: Any, arguments: Sequence[Value], scope: str, loop: Loop | None) -> list[Value]:
-        jaxpr = opened(jaxpr)
+    def body(self, jaxpr: Any, arguments: Sequence[Value]) -> list[Value]:
+        consts, jaxpr = getattr(jaxpr, "consts", ()), _opened(jaxpr)
         values = dict(zip(jaxpr.invars, arguments, strict=True))
-        values |= {var: Value.of(var.aval) for var in jaxpr.constvars}
+        values |= {var: Value.of(var.aval, c) for var, c in zip(jaxpr.constvars, consts, strict=True)}
 
-        def read(atom: Any) -> Value:
-            return Value.of(atom.aval) if isinstance(atom, core.Literal) else values[atom]
+        def value(atom: Any) -> Value:
+            return Value.of(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[atom]
 
         for eqn in jaxpr.eqns:
-            inner = f"{scope}/{eqn.source_info.name_stack}"
-            outputs = self._equation(eqn, [read(atom) for atom in eqn.invars], inner, loop)
-            values.update(zip(eqn.outvars, outputs, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+            scope = f"{self.scope}/{eqn.source_info.name_stack}"
+            outputs = [Value.of(var.aval) for var in eqn.outvars]
+            op = Op(
+                eqn.primitive.name, list(map(value, eqn.invars)), outputs, eqn.params, scope, self.loop, eqn
+            )
+            self._read_bodies(op)
+            self.ops.append(op)
+            values.update(zip(eqn.outvars, op.outputs, strict=True))
+        return list(map(value, jaxpr.outvars))
 
-    def _equation(self, eqn: Any, inputs: list[Value], scope: str, loop: Loop | None) -> list[Value]:
-        name, params = eqn.primitive.name, eqn.params
-        if name in _IDENTITIES:
-            return inputs
-        if name == "remat2" and params["differentiated"] and params["prevent_cse"]:
-            inputs = [self._edge("barrier", [value], value.shape, scope, loop) for value in inputs]
-        if name in _CALLS:
-            body = next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params)
-            return self.inline(body, inputs, scope, loop)
-        if name == "cond":
-            return self.inline(self._branch(params), inputs[1:], scope, loop)
-        if name == "scan":
-            return self._loop(params["jaxpr"], inputs, *_scan_counts(params), params["length"], scope, loop)
-        if name == "while":
-            self.graph.unseen.add("while")
-            inputs, consts = inputs[params["cond_nconsts"] :], params["body_nconsts"]
-            return self._loop(params["body_jaxpr"], inputs, consts, len(inputs) - consts, 1, scope, loop)
-        if name in ("shard_map", "pallas_call", "ffi_call", "custom_partitioning"):
-            self.graph.unseen.add(name)
-        outputs = [Value.of(var.aval) for var in eqn.outvars]
-        self.graph.ops.append(Op(name, inputs, outputs, params, scope, loop))
-        return outputs
+    def _read_bodies(self, op: Op) -> None:
+        params = op.params
+        if op.name == "scan":
+            self._loop(op, params["jaxpr"], 0, *_scan_counts(params), params["length"])
+        elif op.name == "while":
+            tested, consts = params["cond_nconsts"], params["body_nconsts"]
+            self._loop(op, params["body_jaxpr"], tested, consts, len(op.outputs), 1)
+            test = _Reader([], op.scope, op.bodies[0][-1].loop if op.outputs else op.loop)
+            (going,) = test.body(params["cond_jaxpr"], op.inputs[:tested] + op.inputs[tested + consts :])
+            test.edge("result", [going], Value.of(going))
+            op.bodies = [test.ops, *op.bodies]
+        elif op.name == "cond":
+            op.bodies = [self._call(op, branch, op.inputs[1:]) for branch in params["branches"]]
+        elif op.name in (*_CALLS, *SEALED, "remat2"):
+            if op.name == "remat2" and params["differentiated"]:
+                here = replace(self, scope=op.scope)
+                pairs = zip(op.inputs, barred(op), strict=True)
+                op.inputs = [here.edge("barrier", [v], Value.of(v)) if bar else v for v, bar in pairs]
+            jaxpr = next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params)
+            op.bodies = [self._call(op, jaxpr, op.inputs)]
 
-    def _branch(self, params: Mapping[str, Any]) -> Any:
-        """The branch for this platform, or else the longest."""
-        for platforms, branch in zip(
-            params.get("branches_platforms") or (), params["branches"], strict=False
-        ):
-            if platforms is None or self.platform in platforms:
-                return branch
-        return max(params["branches"], key=lambda branch: len(opened(branch).eqns))
+    def _call(self, op: Op, jaxpr: Any, arguments: Sequence[Value]) -> list[Op]:
+        inner = _Reader([], op.scope, op.loop)
+        results = inner.body(jaxpr, arguments)
+        if op.name in _CALLS:
+            op.outputs = results
+        else:
+            for result, output in zip(results, op.outputs, strict=True):
+                inner.edge("result", [result], output)
+        return inner.ops
 
-    def _loop(
-        self, body: Any, inputs: list[Value], consts: int, carries: int, length: int, scope: str, outer: Any
-    ) -> list[Value]:
-        loop = Loop(length * (outer.times if outer else 1), outer)
-        old = [self._edge("enter", [v], v.shape, scope, loop) for v in inputs[consts : consts + carries]]
-        slices = [self._edge("take_slice", [v], v.shape[1:], scope, loop) for v in inputs[consts + carries :]]
-        results = self.inline(body, [*inputs[:consts], *old, *slices], scope, loop)
-        stacks = [self._edge("collect", [v], (length, *v.shape), scope, loop) for v in results[carries:]]
-        pairs = zip(results, old, strict=False)
-        return [*(self._edge("leave", list(pair), pair[1].shape, scope, loop) for pair in pairs), *stacks]
+    def _loop(self, op: Op, body: Any, start: int, consts: int, carries: int, length: int) -> None:
+        before = _Reader(self.ops, op.scope, Loop(length * op.times, op.loop))
+        inner, first = replace(before, ops=[]), start + consts
+        old = [before.edge("enter", [v], Value.of(v)) for v in op.inputs[first : first + carries]]
+        slices = [
+            before.edge("take_slice", [v], Value(v.shape[1:], v.dtype, math.prod(v.shape[1:])))
+            for v in op.inputs[first + carries :]
+        ]
+        op.inputs = [*op.inputs[:first], *old, *slices]
+        results = inner.body(body, op.inputs[start:])
+        for result, output in zip(results[carries:], op.outputs[carries:], strict=True):
+            inner.edge("collect", [result], output)
+        for new, previous, output in zip(results, old, op.outputs, strict=False):
+            inner.edge("leave", [new, previous], output)
+        op.bodies = [inner.ops]
 
-    def _edge(self, name: str, inputs: list[Value], shape: tuple[int, ...], scope: str, loop: Any) -> Value:
-        output = Value(shape, inputs[0].dtype, math.prod(shape))
-        self.graph.ops.append(Op(name, inputs, [output], {}, scope, loop))
+    def edge(self, name: str, inputs: list[Value], output: Value) -> Value:
+        self.ops.append(Op(name, inputs, [output], {}, self.scope, self.loop))
         return output
+
+
+def barred(op: Op) -> Sequence[bool]:
+    """For each operand of a checkpoint, whether the compiler is kept from reusing what it made of it."""
+    prevent = op.params["prevent_cse"]
+    return [prevent] * len(op.inputs) if isinstance(prevent, bool) else prevent
+
+
+def scanned(op: Op) -> tuple[list[Value], list[Value]]:
+    """A scan's carries and slices."""
+    consts, carries = _scan_counts(op.params)
+    return op.inputs[consts : consts + carries], op.inputs[consts + carries :]
 
 
 def _scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:

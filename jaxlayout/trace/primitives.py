@@ -1,14 +1,67 @@
-"""Counts the floating-point operations of a step's matrix products."""
+"""The kinds of JAX's primitives, and what they cost. `dimensions` has a rule for each that is known."""
 
 import math
 from typing import Any
 
-from jaxlayout.trace.graph import Op, flatten_jaxpr
+from jaxlayout.trace.graph import Op, executed, read
+
+PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
+REDUCTIONS = tuple(f"reduce_{kind}" for kind in ("sum", "max", "min", "prod", "and", "or", "xor")) + (
+    "argmax",
+    "argmin",
+)
+SCATTERS = ("scatter", *(f"scatter-{kind}" for kind in ("add", "sub", "mul", "min", "max")))
+POOLS = (
+    *(f"reduce_window{kind}" for kind in ("", "_sum", "_max", "_min")),
+    *("select_and_scatter", "select_and_scatter_add", "select_and_gather_add"),
+)
+RUNNING = ("sort", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+"""These need the whole of one dimension."""
+RESIZING = ("slice", "dynamic_slice", "dynamic_update_slice", "pad", "split", "concatenate", "tile")
+SUMS = ("add", "add_any")
+VIEWS = ("reshape", "squeeze", "transpose")
+SPREADS = ("broadcast_in_dim", "iota")
+"""Their results are larger than what they are made from."""
+REARRANGEMENTS = (*VIEWS, "broadcast_in_dim", "slice", "split", "rev", "convert_element_type")
+UNFUSED = (*PRODUCTS, *REDUCTIONS, *POOLS, "gather", "sort", "top_k", "cumsum", "barrier")
+"""The compiler stores their results."""
+CAST, CONSTRAINT, RESHAPE, BROADCAST = (
+    "convert_element_type",
+    "sharding_constraint",
+    "reshape",
+    "broadcast_in_dim",
+)
+
+
+def keeps_operands(op: Op) -> bool:
+    """Whether the backward pass needs the operands. A custom rule may, unless it is a whole loss."""
+    return op.name in PRODUCTS or (op.name == "custom_vjp_call" and op.outputs[0].shape != ())
+
+
+def picked_dims(op: Op) -> list[int]:
+    """The dimensions of its first operand from which it takes one entry, as a layer from a stack."""
+    if op.name in ("slice", "dynamic_slice"):
+        sizes = zip(op.inputs[0].shape, op.outputs[0].shape, strict=True)
+        return [dim for dim, (old, new) in enumerate(sizes) if new == 1 < old]
+    return [op.params.get("axis", 0)] if op.name in ("take_slice", "unstack") else []
+
+
+def transposed_operands(op: Op) -> list[int]:
+    """A product's operands with free dimensions on both sides of a shared one, which have to be copied."""
+    if op.name != "dot_general":
+        return []
+    found = []
+    for place, (value, summed, shared) in enumerate(
+        zip(op.inputs, *op.params["dimension_numbers"], strict=True)
+    ):
+        free = [dim for dim, size in enumerate(value.shape) if size > 1 and dim not in (*summed, *shared)]
+        found += [place] * bool(free and any(free[0] < dim < free[-1] for dim in shared))
+    return found
 
 
 def model_flops(traced: Any) -> int:
     """The FLOPs of a traced step over all devices, without what is rematerialised."""
-    ops = flatten_jaxpr(traced.jaxpr).ops
+    ops = executed(read(traced.jaxpr)).ops
     return sum(op_flops(op) * op.times for op in ops if not is_recomputed(op))
 
 

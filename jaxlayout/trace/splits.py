@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxlayout.layout.record import as_spec
+from jaxlayout.layout.record import Spec, as_spec
 from jaxlayout.trace.dimensions import Labels, labels
 from jaxlayout.trace.graph import Graph, Op, Value
+from jaxlayout.trace.primitives import BROADCAST, CAST, CONSTRAINT, RESHAPE
 
 
 class Factor(NamedTuple):
@@ -27,6 +28,10 @@ Split = tuple[tuple[Factor, ...], ...]
 
 def parts(factors: Iterable[Factor]) -> int:
     return math.prod(factor.size for factor in factors)
+
+
+def all_factors(split: Split) -> frozenset[Factor]:
+    return frozenset(factor for factors in split for factor in factors)
 
 
 @functools.cache
@@ -64,17 +69,49 @@ def reshaped(split: Split, old: tuple[int, ...], new: tuple[int, ...]) -> Split:
     return tuple(map(tuple, result))
 
 
+def spec_of(split: Split, mesh: Mapping[str, int]) -> list[tuple[str, ...] | None]:
+    """Each dimension's axes, or None where it has only a part of one, which a partition spec cannot say."""
+    named = [tuple(dict.fromkeys(factor.axis for factor in factors)) for factors in split]
+    whole = split_of(named, len(split), mesh)
+    return [axes if own == full else None for axes, own, full in zip(named, split, whole, strict=True)]
+
+
+def carried(op: Op, specs: Mapping[Value, Spec], mesh: Mapping[str, int]) -> list[Spec]:
+    """The specs that its results take from its operands', less the axes that they cannot keep whole."""
+    splits = {v: split_of(specs.get(v, ()), len(v.shape), mesh) for v in (*op.inputs, *op.outputs)}
+    offers = dict(_offers(op, None if op.name == RESHAPE else labels(op), splits, {}))
+    grown = (_grown(((),) * len(value.shape), offers[value], value.shape, None) for value in op.outputs)
+    return [tuple(axes or () for axes in spec_of(split, mesh)) for split in grown]
+
+
+class Agreement(NamedTuple):
+    """How an operation is carried out with no traffic, but for a sum of its results."""
+
+    operands: list[Split]
+    results: list[Split]
+    summed: frozenset[Factor] = frozenset()
+    pieces: int = 1
+    """Into how many parts its work is divided."""
+
+
 class Specs:
     """What does not depend on the mesh is worked out once, so that a search can try many."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[Any]) -> None:
-        self.graph, self.inputs = graph, inputs
-        self.labels: dict[Op, list[Labels]] = {op: labels(op) for op in graph.ops if op.name != "reshape"}
+    def __init__(self, graph: Graph, inputs: Sequence[Any], outputs: Sequence[NamedSharding] = ()) -> None:
+        """`graph` is flat. `inputs` has a partition spec for each; `outputs` the first ones' shardings."""
+        stored = [
+            Op(CONSTRAINT, [value], [Value.of(value)], {"sharding": sharding}, "", None)
+            for value, sharding in zip(graph.outputs, outputs, strict=False)
+        ]
+        results = [*(op.outputs[0] for op in stored), *graph.outputs[len(stored) :]]
+        self.graph = graph = Graph(graph.inputs, graph.ops + stored, results)
+        self.inputs = inputs
+        self.labels: dict[Op, list[Labels]] = {op: labels(op) for op in graph.ops if op.name != RESHAPE}
         self.uses = Counter(value for op in graph.ops for value in op.inputs) + Counter(graph.outputs)
         self._touching: dict[Value, list[Op]] = {value: [] for value in graph.inputs}
         self._before_broadcast: dict[Value, int] = {}
         for op in graph.ops:
-            if op.name == "broadcast_in_dim":
+            if op.name == BROADCAST:
                 self._before_broadcast[op.outputs[0]] = self._before_broadcast.get(
                     op.inputs[0], op.inputs[0].size
                 )
@@ -97,17 +134,54 @@ class Specs:
         for value, spec in zip(self.graph.inputs, self.inputs, strict=True):
             fix(value, spec)
         for op in self.graph.ops:
-            if op.name == "sharding_constraint" and hasattr(op.params["sharding"], "spec"):
+            if op.name == CONSTRAINT and hasattr(op.params["sharding"], "spec"):
                 fix(op.outputs[0], op.params["sharding"].spec)
                 if op.inputs[0] not in open_dims and self.uses[op.inputs[0]] == 1:
                     fix(op.inputs[0], op.params["sharding"].spec)
 
         # Broadcasts come last, so that a small mask does not decide how a large array is split.
-        broadcasts = {op for op in self.graph.ops if op.name == "broadcast_in_dim"}
+        broadcasts = {op for op in self.graph.ops if op.name == BROADCAST}
         first = {op for value in open_dims for op in self._touching[value]}
         self._settle(first - broadcasts, broadcasts, splits, open_dims)
         self._settle(broadcasts, set(), splits, open_dims)
         return splits
+
+    def agree(self, op: Op, splits: Mapping[Value, Split]) -> Agreement:
+        """Where the splits around `op` are at odds, its results have their way."""
+        if op.name == RESHAPE:
+            (old, *_), (new,) = op.inputs, op.outputs
+            return Agreement([reshaped(splits[new], new.shape, old.shape)], [splits[new]])
+        if op.name == CAST and op.outputs[0].itemsize < op.inputs[0].itemsize:
+            own = splits[op.inputs[0]]
+            if all_factors(own) > all_factors(splits[op.outputs[0]]):  # Narrow first, and gather afterwards.
+                return Agreement([own], [own])
+        named, count = self.labels[op], len(op.inputs)
+        wanted: dict[Hashable, tuple[Factor, ...]] = {}
+        for value, names in zip(op.outputs, named[count:], strict=True):
+            wanted.update(zip(names, splits[value], strict=True))
+        offered: dict[Hashable, list[tuple[Factor, ...]]] = {}
+        for value, names in zip(op.inputs, named, strict=False):
+            for name, factors in zip(names, splits[value], strict=True):
+                if name is not None and name not in wanted:
+                    offered.setdefault(name, []).append(factors)
+        summed: frozenset[Factor] = frozenset()
+        if offered:
+            in_results = all_factors(tuple(wanted.values()))
+            for name, offers in offered.items():
+                # A factor that the result wants is summed over only if every operand is already split by it.
+                agreed = len(offers) > 1 or op.name not in ("gather", "ragged_dot_general")
+                wanted[name] = tuple(
+                    factor
+                    for factor in max(offers, key=len)
+                    if factor not in summed
+                    and (factor not in in_results or (agreed and all(factor in o for o in offers)))
+                )
+                summed |= frozenset(wanted[name])
+            for name in wanted.keys() - offered.keys() if summed & in_results else ():
+                wanted[name] = tuple(factor for factor in wanted[name] if factor not in summed)
+        wanted[None] = ()
+        each = [tuple(wanted.get(name, ()) for name in names) for names in named]
+        return Agreement(each[:count], each[count:], summed, math.prod(map(parts, wanted.values())))
 
     def _settle(
         self, waiting: set[Op], skipped: set[Op], splits: dict[Value, Split], open_dims: Mapping[Value, Any]
@@ -118,7 +192,9 @@ class Specs:
             for op in ops:
                 if op not in waiting:
                     continue
-                for value, offer in () if op in skipped else self._offers(op, splits):
+                for value, offer in (
+                    () if op in skipped else _offers(op, self.labels.get(op), splits, self._before_broadcast)
+                ):
                     if offer != splits[value]:
                         grown = _grown(splits[value], offer, value.shape, open_dims.get(value))
                         if grown != splits[value]:
@@ -127,21 +203,24 @@ class Specs:
                 waiting.discard(op)
             ops = ops[::-1]
 
-    def _offers(self, op: Op, splits: Mapping[Value, Split]) -> list[tuple[Value, Split]]:
-        if op.name == "reshape":
-            pairs = ((op.inputs[0], op.outputs[0]), (op.outputs[0], op.inputs[0]))
-            return [(new, reshaped(splits[old], old.shape, new.shape)) for old, new in pairs]
-        labelled = list(zip((*op.inputs, *op.outputs), self.labels[op], strict=True))
-        agreed: dict[Hashable, tuple[Factor, ...]] = {}
-        claims: dict[Hashable, tuple[int, int]] = {}
-        for value, names in labelled:
-            for name, factors in zip(names, splits[value], strict=True):
-                if factors and name is not None:
-                    # The value that would cost most to move has its way, and then the finer split.
-                    claim = (self._before_broadcast.get(value, value.size), len(factors))
-                    if claim > claims.get(name, (0, 0)):
-                        agreed[name], claims[name] = factors, claim
-        return [(value, tuple(agreed.get(name, ()) for name in names)) for value, names in labelled]
+
+def _offers(
+    op: Op, named: list[Labels] | None, splits: Mapping[Value, Split], sizes: Mapping[Value, int]
+) -> list[tuple[Value, Split]]:
+    if named is None:
+        pairs = ((op.inputs[0], op.outputs[0]), (op.outputs[0], op.inputs[0]))
+        return [(new, reshaped(splits[old], old.shape, new.shape)) for old, new in pairs]
+    labelled = list(zip((*op.inputs, *op.outputs), named, strict=True))
+    agreed: dict[Hashable, tuple[Factor, ...]] = {}
+    claims: dict[Hashable, tuple[int, int]] = {}
+    for value, names in labelled:
+        for name, factors in zip(names, splits[value], strict=True):
+            if factors and name is not None:
+                # The value that would cost most to move has its way, and then the finer split.
+                claim = (sizes.get(value, value.size), len(factors))
+                if claim > claims.get(name, (0, 0)):
+                    agreed[name], claims[name] = factors, claim
+    return [(value, tuple(agreed.get(name, ()) for name in names)) for value, names in labelled]
 
 
 def _grown(split: Split, offer: Split, shape: tuple[int, ...], open_dims: Sequence[int] | None) -> Split:

@@ -6,11 +6,15 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jaxlayout.config.schema import LayoutConfig, Rule, TrainConfig
 from jaxlayout.errors import UserError
 from jaxlayout.layout.mesh import abstract_mesh
-from jaxlayout.step.passes.gather import Weight
+from jaxlayout.layout.shardings import sharding
+from jaxlayout.layout.step import StepLayout
 from jaxlayout.step.program import Program
-from jaxlayout.step.rewrite import remat_mark, rewritten
+from jaxlayout.step.rewrite import Rewrite
+from jaxlayout.step.tuning import Tuning
+from jaxlayout.trace.graph import module_scope
 from tests.adapters.test_contract import needs_equinox, sample
 from tests.runs import assert_close, first_gradient, mesh, program
 
@@ -53,7 +57,7 @@ def test_fsdp_moves_weights_and_not_activations():
         lambda w, x: jax.checkpoint(lambda w: jnp.sin(x @ w[0]))(w),
         lambda w, x: jax.lax.fori_loop(0, 2, lambda i, h: jnp.tanh(h @ w[i]), x),
         lambda w, x: jax.lax.cond(x.sum() > 0, lambda: x @ w[0], lambda: x @ w[1]),
-        lambda w, x: jax.lax.scan(lambda h, w: (h @ w, w), x, w)[1] * 2,
+        lambda w, x: x @ jax.lax.scan(lambda h, w: (h @ w, w), x, w)[1][0],
     ],
     ids=["index", "reshape", "jit", "checkpoint", "fori_loop", "cond", "passed through a scan"],
 )
@@ -62,8 +66,9 @@ def test_any_use_of_a_weight_is_constrained_and_keeps_its_gradient(use):
     real = jax.make_mesh((2,), ("fsdp",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
 
     def loss(w):
-        weight = Weight(w, ((), ("fsdp",), ()), ((), (), ()))
-        return rewritten(lambda w: use(w, x).sum(), weight, real.abstract_mesh)
+        return rewrite(real)(
+            lambda arrays, batch, _: use(arrays["params/w"], batch["x"]).sum(), {"params/w": w}, {"x": x}, {}
+        )
 
     with jax.default_device(jax.devices("cpu")[0]):
         wanted = jax.jit(jax.grad(lambda w: use(w, x).sum()))(w)
@@ -73,13 +78,68 @@ def test_any_use_of_a_weight_is_constrained_and_keeps_its_gradient(use):
         assert jnp.allclose(traced.lower().compile()(w), jax.device_get(wanted), atol=1e-5)
 
 
-def test_remat_that_cannot_be_applied_is_refused():
-    def branch(x):
-        with remat_mark("expert", "full"):
-            return jnp.sin(x)
+def rewrite(mesh, stored=((), ("fsdp",), ()), **rules):
+    step = StepLayout(LayoutConfig(**rules), dict(mesh.shape), TrainConfig())
+    return Rewrite(step, {"params/w": (stored, ((),) * len(stored))}, mesh.abstract_mesh, Tuning())
 
-    with pytest.raises(UserError, match="inside JAX's `cond`"):
-        rewritten(lambda x: jax.lax.cond(x > 0, branch, jnp.cos, x), jnp.ones(()), abstract_mesh({"data": 1}))
+
+def test_remat_reaches_into_a_branch_and_is_refused_inside_a_custom_rule():
+    def expert(x):
+        with module_scope(("expert",)):
+            return jnp.sin(jnp.sin(x))
+
+    def traced(function):
+        rewritten = rewrite(abstract_mesh({"data": 1}), remat={"all": Rule(("expert",))})
+        return jax.make_jaxpr(lambda x: rewritten(lambda _, b, __: function(b["x"]), {}, {"x": x}, {}))(1.0)
+
+    assert "remat2" in str(traced(lambda x: jax.lax.cond(x > 0, expert, jnp.cos, x)))
+    sealed = jax.custom_jvp(expert)
+    sealed.defjvps(lambda tangent, *_: tangent)
+    with pytest.raises(UserError, match="inside JAX's `custom_jvp_call`"):
+        traced(sealed)
+
+
+def scanned(layer):
+    return lambda w, x: jax.lax.scan(lambda h, w: (jnp.tanh(h @ layer(w)), None), x, w)[0]
+
+
+def while_loop(w, x):
+    fixed = jax.lax.stop_gradient(w)
+    h = jax.lax.while_loop(lambda c: c[0] < len(w), lambda c: (c[0] + 1, c[1] @ fixed[c[0]]), (0, x))[1]
+    return h * w[0, 0, 0]
+
+
+BY_ROW, BY_LAYER = ((), ("fsdp",), ()), (("fsdp",), (), ())
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("model", "stored"),
+    [
+        pytest.param(scanned(lambda w: w + w.T), BY_ROW, id="sum"),
+        pytest.param(scanned(lambda w: w * w[0]), ((), (), ("fsdp",)), id="scale"),
+        pytest.param(scanned(lambda w: w / jnp.linalg.norm(w, axis=0)), BY_ROW, id="weight norm"),
+        pytest.param(scanned(lambda w: w), BY_LAYER, id="scan over a stack split by layer"),
+        pytest.param(while_loop, BY_ROW, id="while"),
+        pytest.param(while_loop, BY_LAYER, id="while over a stack split by layer"),
+    ],
+)
+def test_a_weight_stays_in_its_shards_through_arithmetic_and_loops(model, stored):
+    real = jax.make_mesh((8,), ("fsdp",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
+
+    def loss(w, x):
+        return rewrite(real, stored)(
+            lambda a, b, _: model(a["params/w"], b["x"]).sum(), {"params/w": w}, {"x": x}, {}
+        )
+
+    def temporaries(layers):
+        w = jax.ShapeDtypeStruct((layers, 256, 256), "f4", sharding=sharding(real, stored))
+        x = jax.ShapeDtypeStruct((8, 256), "f4", sharding=sharding(real, (("fsdp",), ())))
+        compiled = jax.jit(jax.grad(loss), out_shardings=w.sharding).lower(w, x).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    # A shard is an eighth of a layer. A few copies of that are kept, and never the whole.
+    assert (temporaries(24) - temporaries(8)) / 16 < 0.55 * 256 * 256 * 4
 
 
 def gathers(*overrides):

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 from jaxlayout.cli.main import main
 from jaxlayout.layout.step import StepLayout
-from jaxlayout.step import gradients
+from jaxlayout.step.program import Program
+from jaxlayout.step.rewrite import Rewrite
+from jaxlayout.step.tuning import Tuning
 from tests.runs import CUBE, REGRESSION, assert_close, first_gradient, losses, mesh, program, run
 
 # Left to itself, the compiler gets this case's gradients half wrong, with the right loss.
@@ -41,8 +43,8 @@ def test_the_known_wrong_gradients_are_right():
 def test_check_catches_them_with_the_cure_switched_off(monkeypatch, capsys):
     command = ["check", f"+recipe={REGRESSION}", *TRAP, *CUBE]
     assert main(command) == 0
-    monkeypatch.setattr(gradients, "rewritten", lambda function, weights, *_: function(weights))
-    monkeypatch.setattr(gradients.Objective, "_weights", lambda _, arrays: arrays)
+    monkeypatch.setattr(Rewrite, "__call__", lambda _, function, *arguments: function(*arguments))
+    monkeypatch.setattr("jaxlayout.step.program.needs_guard", lambda _: False)
     capsys.readouterr()
     assert main(command) == 1
     shown = capsys.readouterr().out
@@ -83,11 +85,12 @@ def layouts(draw):
 
 @pytest.mark.core
 @settings(max_examples=16)
-@given(layouts())
-def test_random_layouts_give_one_devices_bits_and_gradients(layout):
+@given(layouts(), st.sampled_from([None, Tuning()]))
+def test_random_layouts_give_one_devices_bits_and_gradients(layout, tuning):
     model = ("model.dropout=0.25", "model.width=64", "data.length=16")
     want_params, want_batch, want_grads, want_loss = on_one_device(*model)
-    params, batch, grads, loss = first_gradient(program(*model, *layout))
+    built = program(*model, *layout)
+    params, batch, grads, loss = first_gradient(Program(built.arrangement, built.mesh, tuning))
     jax.tree.map(np.testing.assert_array_equal, (params, batch), (want_params, want_batch))
     np.testing.assert_allclose(loss, want_loss, rtol=1e-5)
     assert_close(grads, want_grads)

@@ -1,73 +1,145 @@
-"""A weight on its way from its shards to the operation that uses it."""
+"""Gathers each weight where it meets an activation, and no sooner.
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+The compiler, left alone with split weights, may move activations instead. So a weight stays in its shards
+through casts, slices, loops and arithmetic with other weights, and is then constrained to its spec in use.
+"""
 
-import jax
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
 from jax.sharding import AbstractMesh
 
-from jaxlayout.layout.record import Spec
+from jaxlayout.layout.record import Spec, ways
 from jaxlayout.layout.shardings import sharding
-from jaxlayout.trace.replay import bind
+from jaxlayout.trace.graph import SEALED, Op, Value
+from jaxlayout.trace.origins import Origins
+from jaxlayout.trace.primitives import REARRANGEMENTS, keeps_operands, picked_dims
+from jaxlayout.trace.replay import checkpointed, constraining, edited, is_rematerialised
+from jaxlayout.trace.splits import carried
 
-_VIEWS = ("reshape", "broadcast_in_dim", "transpose", "squeeze", "slice", "convert_element_type", "rev")
+SCOPE = "jaxlayout.gather"
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["value"], meta_fields=["stored", "used", "views"]
-)
-@dataclass(frozen=True)
-class Weight:
-    """A parameter, or a part of one, that has not been gathered yet."""
+def gather_weights(
+    ops: list[Op],
+    origins: Origins,
+    specs: Mapping[Value, tuple[Spec, Spec]],
+    mesh: AbstractMesh,
+    keeps: Callable[[int, int], bool],
+) -> list[Op]:
+    """`specs` has the stored weights', as stored and in use.
 
-    value: Any
-    stored: Spec
-    used: Spec
-    views: tuple[Callable[[Any], Any], ...] = ()
-    """Reshapes and the like, held until the gather so that the backward pass need not keep their results."""
+    The backward pass gathers again, unless `keeps(size of a product's weights, size of its activations)`.
+    """
+    shards = _Shards(origins, specs, mesh)
 
-    def dims(self, value: Any, order: Sequence[int | None]) -> "Weight":
-        """The same weight as `value`, whose dimensions are these of ours."""
-        stored, used = (
-            tuple(() if d is None else spec[d] for d in order) for spec in (self.stored, self.used)
+    def edit(op: Op, around: tuple[Op, ...]) -> list[Op] | None:
+        moves = [shards.constrain(v, v, shards.stored[v], op) for v in op.outputs if v in shards.moved]
+        if op.bodies and op.name not in SEALED:
+            return [op, *moves]
+        if all(map(shards.holds, op.outputs)) or not any(map(shards.holds, op.inputs)):
+            # A view's source may lie inside a `jit`, which a copy of the operation opens.
+            return [replace(op) if op.outputs and op.outputs[0] in shards.views else op, *moves]
+        steps: list[Op] = []
+        inputs = [shards.gathered(value, op, steps) if shards.holds(value) else value for value in op.inputs]
+        steps.append(replace(op, inputs=inputs))
+        weights = [value for value in op.inputs if shards.holds(value)]
+        size = sum(value.size for value in weights)
+        rest = sum(value.size for value in (*op.inputs, *op.outputs)) - size
+        again = any(map(shards.travels, weights)) and keeps_operands(op) and not keeps(size, rest)
+        return [checkpointed(steps)] if again and not is_rematerialised(around) else steps
+
+    moves = [shards.constrain(v, v, shards.stored[v], None) for v in specs if v in shards.moved]
+    return moves + edited(ops, edit)
+
+
+class _Shards:
+    """How each weight is split on its way."""
+
+    def __init__(
+        self, origins: Origins, specs: Mapping[Value, tuple[Spec, Spec]], mesh: AbstractMesh
+    ) -> None:
+        self._mesh = mesh
+        self.stored = {value: stored for value, (stored, _) in specs.items()}
+        self.used = {value: used for value, (_, used) in specs.items()}
+        self.views: dict[Value, Op] = {}
+        """Rearrangements that would move data between shards. They are made after the gather instead."""
+        self.moved: set[Value] = set()
+        """Stacks that are split by layer, and are split another way before a layer is taken."""
+        for op in origins.ops:
+            if op.inputs and op.inputs[0] in self.stored:
+                self._unsplit(op.inputs[0], picked_dims(op))
+            if any(map(self.holds, op.inputs)):
+                self._follow(op, origins.weights.issuperset(op.outputs))
+
+    def holds(self, value: Value) -> bool:
+        return value in self.stored or value in self.views
+
+    def travels(self, value: Value) -> bool:
+        return (
+            self.travels(self.views[value].inputs[0])
+            if value in self.views
+            else self.stored[value] != self.used[value]
         )
-        return Weight(value, stored, used)
+
+    def constrain(self, old: Value, new: Value, spec: Spec, beside: Op | None) -> Op:
+        return constraining(old, new, sharding(self._mesh, spec), beside, SCOPE)
+
+    def gathered(self, value: Value, use: Op, steps: list[Op]) -> Value:
+        """Adds the operations that make it to `steps`."""
+        if view := self.views.get(value):
+            source = self.gathered(view.inputs[0], use, steps)
+            steps.append(
+                replace(view, inputs=[source], outputs=list(map(Value.of, view.outputs)), loop=use.loop)
+            )
+            return steps[-1].outputs[view.outputs.index(value)]
+        # Transposed, the first constraint puts the gradient into the weight's own shards.
+        for spec in dict.fromkeys((self.stored[value], self.used[value])):
+            steps.append(self.constrain(value, value := Value.of(value), spec, use))
+        return value
+
+    def _follow(self, op: Op, makes_weights: bool) -> None:
+        first, sizes = op.inputs[0], self._mesh.shape
+        rearranges = op.name in REARRANGEMENTS and len(op.inputs) == 1
+        if rearranges and (first in self.views or not makes_weights):
+            self.views |= dict.fromkeys(op.outputs, op)
+        if not makes_weights or any(value in self.views and value not in self.stored for value in op.inputs):
+            return
+        each = zip(op.outputs, carried(op, self.stored, sizes), carried(op, self.used, sizes), strict=True)
+        for value, stored, used in each:
+            if rearranges and (_axes(stored) != _axes(self.stored[first]) or _cuts(first, value, stored)):
+                self.views[value] = op
+                if _axes(used) != _axes(self.used[first]):
+                    continue
+                stored = _with(stored, _axes(self.stored[first]) - _axes(stored), value, [], sizes)
+            if value.size > 1:
+                self.stored[value], self.used[value] = stored, used
+
+    def _unsplit(self, stack: Value, dims: list[int]) -> None:
+        axes = {axis for dim in dims for axis in self.stored[stack][dim]}
+        if axes and len(stack.shape) > len(dims):
+            stored, self.used[stack] = (
+                tuple(() if dim in dims else entry for dim, entry in enumerate(spec))
+                for spec in (self.stored[stack], self.used[stack])
+            )
+            self.stored[stack] = _with(stored, axes, stack, dims, self._mesh.shape)
+            self.moved.add(stack)
 
 
-def gather(weight: Any, mesh: AbstractMesh) -> Any:
-    if not isinstance(weight, Weight):
-        return weight
-    value = weight.value
-    if mesh.size > 1:
-        # Transposed, this puts the gradient into the weight's own shards.
-        value = jax.lax.with_sharding_constraint(value, sharding(mesh, weight.stored))
-    if weight.used != weight.stored:
-        value = jax.lax.with_sharding_constraint(value, sharding(mesh, weight.used))
-    return functools.reduce(lambda value, view: view(value), weight.views, value)
+def _axes(spec: Spec) -> set[str]:
+    return {axis for axes in spec for axis in axes}
 
 
-def is_weight(value: Any) -> bool:
-    return isinstance(value, Weight)
+def _cuts(whole: Value, part: Value, spec: Spec) -> bool:
+    """Whether it takes a part of a split dimension."""
+    return part.size < whole.size and any(
+        a and x != y for a, x, y in zip(spec, whole.shape, part.shape, strict=True)
+    )
 
 
-def rearranged(eqn: Any, operands: list[Any]) -> Weight | None:
-    """The result as a weight, where this equation only rearranges one."""
-    weight, name = operands[0], eqn.primitive.name
-    if not weight.views:
-        shape, order = weight.value.shape, None
-        if name in ("convert_element_type", "copy", "stop_gradient"):
-            order = [*range(len(shape))]
-        elif name == "transpose":
-            order = eqn.params["permutation"]
-        elif name == "squeeze":
-            order = [dim for dim in range(len(shape)) if dim not in eqn.params["dimensions"]]
-        elif name in ("slice", "dynamic_slice"):
-            sizes = zip(shape, eqn.outvars[0].aval.shape, weight.stored, strict=True)
-            order = None if any(axes and old != new for old, new, axes in sizes) else [*range(len(shape))]
-        if order is not None:
-            return weight.dims(bind(eqn, [weight.value, *operands[1:]])[0], order)
-    if name in _VIEWS and len(operands) == 1:
-        return replace(weight, views=(*weight.views, lambda value: bind(eqn, [value])[0]))
-    return None
+def _with(spec: Spec, axes: set[str], value: Value, barred: list[int], mesh: Mapping[str, int]) -> Spec:
+    """`axes` added to the dimension that has most left to split. The compiler pads it if need be."""
+    dims = (dim for dim in range(len(spec)) if dim not in barred)
+    best = max(dims, key=lambda dim: value.shape[dim] // ways(spec[dim], mesh), default=None)
+    added = tuple(axis for axis in mesh if axis in axes)
+    return tuple(entry + added if dim == best else entry for dim, entry in enumerate(spec))

@@ -2,9 +2,27 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+
+from jaxlayout.trace.graph import Op
+from jaxlayout.trace.replay import bind, edited
+
+
+def flatten_products(ops: list[Op]) -> list[Op]:
+    def edit(op: Op, _: Any) -> list[Op] | None:
+        def dot(left: jax.Array, right: jax.Array, numbers: Any) -> jax.Array:
+            return bind(op, [left, right], dimension_numbers=numbers)[0]
+
+        def run(left: Any, right: Any) -> list[jax.Array]:
+            return [plain_product(dot, jnp.asarray(left), jnp.asarray(right), op.params["dimension_numbers"])]
+
+        return [replace(op, run=run)] if op.name == "dot_general" else None
+
+    return edited(ops, edit)
 
 
 def plain_product(

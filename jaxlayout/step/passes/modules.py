@@ -1,0 +1,67 @@
+"""Applies the rules on modules: remat, and the constraints on named scopes' results.
+
+Remat is done on the trace, which is pure, so that no library's state has to pass through `jax.checkpoint`.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxlayout.errors import UserError
+from jaxlayout.trace.graph import SEALED, Op, Paths, Value, modules_hidden_in
+from jaxlayout.trace.replay import checkpointed, constraining, with_bodies
+
+
+def remat_policies() -> list[str]:
+    """`full`, and those of JAX's policies that take no arguments."""
+    names = dir(jax.checkpoint_policies)
+    return ["full", *(name for name in names if name.endswith("_saveable") or name.startswith("checkpoint_"))]
+
+
+def rematerialise(
+    ops: list[Op], modules_of: Callable[[Op], list[Paths]], policy_of: Callable[[Paths], str | None]
+) -> list[Op]:
+    def ruled(op: Op) -> list[Paths]:
+        if any(map(policy_of, modules_hidden_in(op))):
+            raise UserError(
+                f"A layout.remat rule matches a module that runs inside JAX's `{op.name}`, where it cannot "
+                "be applied. Match the module that contains that call instead."
+            )
+        return list(filter(policy_of, modules_of(op)))
+
+    def again(module: Paths, inside: list[Op]) -> list[Op]:
+        return [checkpointed(inside, getattr(jax.checkpoint_policies, str(policy_of(module)), None))]
+
+    return _by_module(ops, ruled, again)
+
+
+def constrain_scopes(ops: list[Op], sharding_of: Callable[[Paths, Value], Any]) -> list[Op]:
+    """A scope returns nothing, so the last array that it computes stands for its result."""
+
+    def constrain(scope: Paths, inside: list[Op]) -> list[Op]:
+        last = next((op for op in reversed(inside) if op.outputs), None)
+        if last and (sharding := sharding_of(scope, last.outputs[0])):
+            return [*inside, constraining(last.outputs[0], last.outputs[0], sharding, last, "jaxlayout.rule")]
+        return inside
+
+    return _by_module(ops, lambda op: op.named_scopes, constrain)
+
+
+def _by_module(
+    ops: list[Op],
+    modules_of: Callable[[Op], list[Paths]],
+    edit: Callable[[Paths, list[Op]], list[Op]],
+    depth: int = 0,
+) -> list[Op]:
+    """Edits each call of a module, inner ones first. `ops` lie inside `depth` calls that are dealt with."""
+    result = []
+    for module, group in itertools.groupby(ops, lambda op: modules_of(op)[depth : depth + 1]):
+        if module:
+            result += edit(module[0], _by_module(list(group), modules_of, edit, depth + 1))
+            continue
+        for op in group:
+            bodies = [] if op.name in SEALED else [_by_module(b, modules_of, edit, depth) for b in op.bodies]
+            result.append(with_bodies(op, bodies) if bodies else op)
+    return result
