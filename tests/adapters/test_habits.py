@@ -82,7 +82,7 @@ def test_linens_jit_cache_hides_no_module():
     def remats(*rules):
         built = habit("Jitted", *rules)
         assert built.blueprint.state.trained == ["params/layers/0/bias", "params/layers/0/kernel"]
-        return "remat." in built.trace_step().lower().as_text(debug_info=True)
+        return "module[layers/0]" in built.trace_step().lower().as_text(debug_info=True)
 
     assert not remats()
     assert remats("+layout.remat.all={match:layers/0}")
@@ -132,3 +132,17 @@ def test_a_line_search_can_evaluate_the_loss():
 def test_settings_that_optax_fails_on_are_the_configs_mistake(rate):
     with pytest.raises(UserError, match="optimizer cannot run with its settings"):
         habit("Plain", f"optimizer.learning_rate={rate}").trace_step()
+
+
+TRACES = []
+
+
+def broken_loss(model, batch, *, keys, train):
+    TRACES.append(train)
+    return model(batch["x"]) @ batch["x"]
+
+
+def test_a_broken_model_is_traced_once_more_without_hooks_and_no_further():
+    with pytest.raises(TypeError, match="dot_general"):
+        program(f"loss._target_={__name__}.broken_loss", "+layout.remat.b={match:blocks/*}")
+    assert len(TRACES) == 2

@@ -151,3 +151,14 @@ def test_a_reshape_leaves_each_element_on_its_device(old, data):
     before, after = owners(old, split), owners(new, reshaped(split, tuple(old), new))
     assert after == {factor: before[factor] for factor in after}
     assert reshaped(split, tuple(old), tuple(old)) == split
+
+
+@pytest.mark.core
+def test_an_activation_with_a_parameters_shape_is_still_an_activation():
+    # The residual stream is 16 x 8 x 64 at first, and then 3 x 256 x 64, the shape of a stack of kernels.
+    def tensor_traffic(*shape):
+        found = plan(STACK, "mesh.axes.tensor=8", *shape, "--hardware", "h100-8")["estimate"]
+        return found["traffic_bytes"]["tensor"]
+
+    usual, alike = tensor_traffic(), tensor_traffic("train.batch_size=3", "data.length=256")
+    assert alike == {"weights": 0, "activations": usual["activations"] * 3 * 256 // TOKENS}
