@@ -126,8 +126,8 @@ def compiled_peak(case, folder, whole):
 def estimated(case):
     from jaxlayout.config.compose import load_config
     from jaxlayout.layout.mesh import planned_sizes
-    from jaxlayout.plan.estimate import estimate
-    from jaxlayout.plan.hardware import load_hardware
+    from jaxlayout.plan.cost.estimate import estimate
+    from jaxlayout.plan.cost.hardware import load_hardware
     from jaxlayout.step.blueprint import Blueprint
     from jaxlayout.step.placement import arrange
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jaxlayout.config.compose import load_config
 from jaxlayout.errors import UserError, log
-from jaxlayout.plan.hardware import load_hardware
+from jaxlayout.plan.cost.hardware import load_hardware
 
 
 def main(argv: list[str]) -> int:
@@ -33,9 +33,9 @@ def main(argv: list[str]) -> int:
         raise UserError(f"--html {options.html} must name a file in a folder that exists.")
     config = load_config(overrides=options.overrides)
 
-    from jaxlayout.plan.page import render_page
+    from jaxlayout.plan.display.page import render_page
+    from jaxlayout.plan.display.terminal import print_report
     from jaxlayout.plan.report import make_report
-    from jaxlayout.plan.terminal import print_report
 
     # What the user's own code prints must not end up in the JSON.
     with contextlib.redirect_stdout(sys.stderr):

@@ -49,7 +49,7 @@ def main(argv: list[str]) -> int:
 
 
 def _peak_seconds(given: float | None, program: Any, traced: Any) -> float | None:
-    from jaxlayout.plan.hardware import peak_flops
+    from jaxlayout.plan.cost.hardware import peak_flops
     from jaxlayout.trace.primitives import model_flops
 
     peak = given or peak_flops(program.mesh.devices.flat[0].device_kind)

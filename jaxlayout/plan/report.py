@@ -8,13 +8,13 @@ from typing import Any
 from jaxlayout.config.schema import Config, MeshConfig
 from jaxlayout.errors import UserError, log
 from jaxlayout.layout.mesh import planned_sizes
-from jaxlayout.plan.advice import Remedy, remedies
-from jaxlayout.plan.backend import find_backend, reserve_devices
-from jaxlayout.plan.compiled import Compiled, compile_plan
-from jaxlayout.plan.estimate import Estimate
-from jaxlayout.plan.hardware import Hardware
-from jaxlayout.plan.search import Search
-from jaxlayout.plan.trials import Trials
+from jaxlayout.plan.compiler.backend import find_backend, reserve_devices
+from jaxlayout.plan.compiler.compiled import Compiled, compile_plan
+from jaxlayout.plan.cost.estimate import Estimate
+from jaxlayout.plan.cost.hardware import Hardware
+from jaxlayout.plan.search.advice import Remedy, remedies
+from jaxlayout.plan.search.ranking import Search
+from jaxlayout.plan.search.trials import Trials
 from jaxlayout.step.blueprint import Blueprint
 from jaxlayout.step.placement import Arrangement, arrange
 

@@ -7,7 +7,7 @@ import sys
 import jax
 import pytest
 
-from jaxlayout.plan.hlo import collectives
+from jaxlayout.plan.compiler.hlo import collectives
 from jaxlayout.step.program import Program
 from tests.plan.plans import STACK, output, plan, without_network
 from tests.runs import REGRESSION, mesh, program

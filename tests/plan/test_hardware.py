@@ -2,8 +2,8 @@ import pytest
 
 from jaxlayout.cli.main import main
 from jaxlayout.errors import UserError
-from jaxlayout.plan.hardware import load_hardware, peak_flops
-from jaxlayout.plan.network import Network
+from jaxlayout.plan.cost.hardware import load_hardware, peak_flops
+from jaxlayout.plan.cost.network import Network
 from jaxlayout.trace.splits import factors_of
 from tests.plan.plans import STACK, hardware_file
 

@@ -3,7 +3,7 @@ import pytest
 from jaxlayout.cli.main import main
 from jaxlayout.config.compose import load_config
 from jaxlayout.plan import report, search
-from jaxlayout.plan.compiled import Compiled
+from jaxlayout.plan.compiler.compiled import Compiled
 from tests.plan.plans import STACK, hardware_file, output, plan
 from tests.runs import metrics
 

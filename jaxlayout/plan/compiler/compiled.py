@@ -13,12 +13,12 @@ import jax
 
 from jaxlayout.config.schema import MeshConfig
 from jaxlayout.layout.record import ways
-from jaxlayout.plan.backend import Backend
-from jaxlayout.plan.blocks import block_patterns
-from jaxlayout.plan.hardware import Hardware
-from jaxlayout.plan.hlo import Collective, collectives
-from jaxlayout.plan.step import outline
+from jaxlayout.plan.compiler.backend import Backend
+from jaxlayout.plan.compiler.hlo import Collective, collectives
+from jaxlayout.plan.cost.hardware import Hardware
+from jaxlayout.plan.cost.traced_step import outline
 from jaxlayout.sizes import format_bytes
+from jaxlayout.step.blocks import block_patterns
 from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.program import Program
 

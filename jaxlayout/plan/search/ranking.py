@@ -10,9 +10,9 @@ from typing import Any
 from jaxlayout.config.recipes import options
 from jaxlayout.config.schema import LayoutConfig
 from jaxlayout.errors import UserError
-from jaxlayout.plan.estimate import Estimate, Memory
-from jaxlayout.plan.network import Network
-from jaxlayout.plan.trials import DOTS, FULL, NONE, Choice, Trials
+from jaxlayout.plan.cost.estimate import Estimate, Memory
+from jaxlayout.plan.cost.network import Network
+from jaxlayout.plan.search.trials import DOTS, FULL, NONE, Choice, Trials
 from jaxlayout.step.placement import Arrangement
 
 SHOWN = 5

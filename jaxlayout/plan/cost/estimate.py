@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxlayout.layout.folding import fold
-from jaxlayout.plan.hardware import Hardware
-from jaxlayout.plan.memory import Buffer, peak_buffers
-from jaxlayout.plan.network import Network
-from jaxlayout.plan.partition import Shard, Share, partition
-from jaxlayout.plan.step import TracedStep
+from jaxlayout.plan.cost.hardware import Hardware
+from jaxlayout.plan.cost.memory import Buffer, peak_buffers
+from jaxlayout.plan.cost.network import Network
+from jaxlayout.plan.cost.partition import Shard, Share, partition
+from jaxlayout.plan.cost.traced_step import TracedStep
 from jaxlayout.step.placement import Arrangement
 from jaxlayout.trace.primitives import REDUCTIONS, is_recomputed
 from jaxlayout.trace.splits import parts

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from jaxlayout.config.schema import MeshConfig
-from jaxlayout.plan.hardware import Hardware
+from jaxlayout.plan.cost.hardware import Hardware
 from jaxlayout.trace.splits import Factor, factors_of, parts
 
 

@@ -3,12 +3,12 @@
 import shlex
 
 from jaxlayout.errors import printable
-from jaxlayout.plan import wording
-from jaxlayout.plan.compiled import Compiled
-from jaxlayout.plan.estimate import Estimate
+from jaxlayout.plan.compiler.compiled import Compiled
+from jaxlayout.plan.cost.estimate import Estimate
+from jaxlayout.plan.display import wording
+from jaxlayout.plan.display.table import print_layout, print_table
 from jaxlayout.plan.report import Report
-from jaxlayout.plan.search import Search
-from jaxlayout.plan.table import print_layout, print_table
+from jaxlayout.plan.search.ranking import Search
 from jaxlayout.sizes import format_bytes
 
 

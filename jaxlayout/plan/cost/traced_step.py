@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxlayout.layout.mesh import abstract_mesh
-from jaxlayout.plan.hardware import Hardware
+from jaxlayout.plan.cost.hardware import Hardware
 from jaxlayout.step import update
 from jaxlayout.step.passes import gather
 from jaxlayout.step.placement import Arrangement

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jaxlayout.errors import UserError
-from jaxlayout.plan.estimate import HEADROOM, Estimate
-from jaxlayout.plan.trials import FULL, Choice, Trials
+from jaxlayout.plan.cost.estimate import HEADROOM, Estimate
+from jaxlayout.plan.search.trials import FULL, Choice, Trials
 from jaxlayout.step.placement import Arrangement
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from jaxlayout.plan.partition import COLLECTIVES, Shard, Share, Work
+from jaxlayout.plan.cost.partition import COLLECTIVES, Shard, Share, Work
 from jaxlayout.trace.graph import Loop
 from jaxlayout.trace.primitives import CONSTRAINT, SCATTERS, SPREADS, UNFUSED, VIEWS, transposed_operands
 

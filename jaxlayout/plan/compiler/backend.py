@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxlayout.config.schema import MeshConfig
 from jaxlayout.errors import UserError, log
 from jaxlayout.layout.mesh import build_mesh, fewest_devices
-from jaxlayout.plan.hardware import Hardware
+from jaxlayout.plan.cost.hardware import Hardware
 
 MAX_VIRTUAL_DEVICES = 1024
 

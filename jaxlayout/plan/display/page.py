@@ -8,11 +8,11 @@ from typing import Any
 
 from jaxlayout.errors import printable
 from jaxlayout.layout.record import Layout, format_spec
-from jaxlayout.plan import wording
-from jaxlayout.plan.estimate import Estimate
+from jaxlayout.plan.cost.estimate import Estimate
+from jaxlayout.plan.display import wording
+from jaxlayout.plan.display.table import decided_by, folded_arrays
 from jaxlayout.plan.report import Report
-from jaxlayout.plan.search import Search
-from jaxlayout.plan.table import decided_by, folded_arrays
+from jaxlayout.plan.search.ranking import Search
 from jaxlayout.sizes import format_bytes
 
 
@@ -34,7 +34,7 @@ def render_page(report: Report, overrides: Sequence[str]) -> str:
             "collectives": compiled.collectives,
         },
     } | (_estimate(report.estimate) if report.estimate else {})
-    files = resources.files("jaxlayout.plan") / "assets"
+    files = resources.files("jaxlayout.plan.display") / "assets"
     html, style, script = ((files / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
     # With no "<" in the data, no name can end the element that holds it.
     data = json.dumps(content).replace("<", "\\u003c")

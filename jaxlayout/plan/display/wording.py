@@ -2,10 +2,10 @@
 
 import shlex
 
-from jaxlayout.plan.advice import Remedy
-from jaxlayout.plan.compiled import Compiled
-from jaxlayout.plan.estimate import Estimate
-from jaxlayout.plan.search import Candidate, Search
+from jaxlayout.plan.compiler.compiled import Compiled
+from jaxlayout.plan.cost.estimate import Estimate
+from jaxlayout.plan.search.advice import Remedy
+from jaxlayout.plan.search.ranking import Candidate, Search
 from jaxlayout.sizes import format_bytes
 
 KINDS = {

@@ -1,0 +1,1 @@
+"""What a real compiler makes of a step."""

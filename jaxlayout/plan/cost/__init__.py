@@ -1,0 +1,1 @@
+"""What a step would cost a device, estimated from its trace."""

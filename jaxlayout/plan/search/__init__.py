@@ -1,0 +1,1 @@
+"""Other layouts for the same run, and which of them is best."""
