@@ -2,7 +2,7 @@
 _target_: jaxlayout.data.jsonl
 path: ???           # A file, a folder, a glob, or a list of them.
 length: 256         # Tokens in a row.
-tokenizer: bytes    # bytes, chars, a Hugging Face hub id, a folder or a tokenizer.json.
+tokenizer: bytes    # bytes, chars, a Hugging Face hub id (or ID@REVISION), a folder or a tokenizer.json.
 field: text         # The field that holds the document.
 prompt: null        # In place of field: the field that is read but carries no loss.
 completion: null    # With prompt: the field that carries the loss.

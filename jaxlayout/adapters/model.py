@@ -61,6 +61,7 @@ class Model:
             self.vocab_size = size if isinstance(size, int) else None
         if type(module).__module__.startswith("jaxlayout.models"):
             self.architecture = module.architecture
+            self.pretrained = self.pretrained and self.architecture["source"]  # At the commit that was read.
         return arrays
 
     def loss(

@@ -211,7 +211,24 @@ def _validated(composed: DictConfig, only: Sequence[str] | None = None) -> Confi
         raise UserError(f"{error.full_key} has no value. Give one: {error.full_key}=...") from None
     except OmegaConfBaseException as error:
         raise UserError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from None
+    _share_revision(cast(dict, node))
     return validate(parse(Config, node))
+
+
+def _share_revision(node: dict[str, Any]) -> None:
+    """A tokenizer from a pretrained model's own repository is read at the model's revision."""
+    model = node.get("model")
+    if not isinstance(model, dict) or model.get("_target_") != "jaxlayout.models.pretrained":
+        return
+    if model.get("revision") is None:
+        model.pop("revision", None)  # Null and absent are one run, and a resume must not tell them apart.
+        return
+    sources = [node.get("data")]
+    for source in sources:
+        if isinstance(source, dict):
+            if "name" in model and source.get("tokenizer") == model["name"]:
+                source["tokenizer"] = f"{model['name']}@{model['revision']}"
+            sources += source.values()
 
 
 def _escaped(value: Any) -> Any:

@@ -72,7 +72,9 @@ class TokenizerFiles:
             self.end_token = self._setting("config.json", "eos_token_id")
 
     def _setting(self, file_name: str, key: str) -> str | int | None:
-        file = self.file.with_name(file_name) if _is_local(self.name) else _locate(self.name, file_name)
+        # The hub's cache is snapshots/COMMIT/FILE, and every file is to be of one commit.
+        same_commit = f"{self.name.partition('@')[0]}@{self.file.parent.name}"
+        file = self.file.with_name(file_name) if _is_local(self.name) else _locate(same_commit, file_name)
         if file is None or not file.is_file():
             return None
         try:
@@ -95,30 +97,26 @@ def _locate(name: str, file_name: str) -> Path | None:
         file = path / file_name if path.is_dir() else path
         return file if file.is_file() else None
     problem = f"data.tokenizer={name} is not bytes, chars, a file or a folder"
-    if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    repository, _, revision = name.partition("@")
+    if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", repository):
         raise UserError(f"{problem}. Check the path.")
     if name.lower() in ("byte", "bytes", "char", "chars", "character", "characters"):
         raise UserError(f"{problem}. {suggestion(name.lower(), ['bytes', 'chars'])}")
     try:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
     except ImportError:
         raise UserError(f"{problem}. For a hub id, run: pip install 'jaxlayout[hf]'") from None
     try:
-        return Path(hf_hub_download(name, file_name))
+        return Path(hf_hub_download(repository, file_name, revision=revision or None))
     except Exception as error:  # The hub's errors, and its HTTP library's, share no other base.
         offline = isinstance(error, errors.LocalEntryNotFoundError)
         if isinstance(error, errors.EntryNotFoundError) and not offline:
             return None
-        if offline and _known_absent(name, file_name):
+        cached = try_to_load_from_cache(repository, file_name, revision=revision or None)
+        if offline and not isinstance(cached, str | None):  # The cache has noted that there is no such file.
             return None
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise UserError(f"{problem}, and the Hugging Face hub did not supply {file_name}: {reason}") from None
-
-
-def _known_absent(name: str, file_name: str) -> bool:
-    from huggingface_hub import try_to_load_from_cache
-
-    return not isinstance(try_to_load_from_cache(name, file_name), str | None)
 
 
 class Pretrained(Bytes):

@@ -76,6 +76,28 @@ def test_the_byte_tokenizer_comes_along(tmp_path):
     assert tokenizer.decode(list(text.encode())) == text
 
 
+@pytest.mark.parametrize(
+    ("beside", "name"),
+    [
+        ({"tokenizer_config.json": {"eos_token": {"content": "</s>", "__type": "AddedToken"}}}, "."),
+        ({"config.json": {"eos_token_id": [2, 1]}}, "."),
+        ({"tokenizer_config.json": {"eos_token": "</s>"}}, "tokenizer.json"),
+    ],
+)
+def test_a_model_from_scratch_stops_at_its_tokenizers_end(tmp_path, beside, name):
+    model = {"type": "BPE", "vocab": {"a": 0, "b": 1, "</s>": 2}, "merges": []}
+    for file, content in (
+        {"tokenizer.json": {"version": "1.0", "added_tokens": [], "model": model}} | beside
+    ).items():
+        (tmp_path / file).write_text(json.dumps(content))
+    export(
+        checkpoint(tmp_path, tiny.build("gpt"), data={"tokenizer": str(tmp_path / name)}), tmp_path / "out"
+    )
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert theirs.config.eos_token_id == theirs.generation_config.eos_token_id == 2
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token_id == 2
+
+
 def test_a_lost_tokenizer_is_only_a_warning(tmp_path, caplog):
     export(
         checkpoint(tmp_path, tiny.build("gpt"), data={"tokenizer": str(tmp_path / "gone")}), tmp_path / "out"

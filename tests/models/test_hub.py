@@ -78,4 +78,8 @@ def test_load_train_and_export(tmp_path, monkeypatch, name, scan):
         len({(*tokenizer("Grüße, 12 worlds").input_ids, tokenizer.eos_token_id) for tokenizer in tokenizers})
         == 1
     )
+    generation = [
+        transformers.GenerationConfig.from_pretrained(source) for source in (name, tmp_path / "out")
+    ]
+    assert generation[0].to_diff_dict() == generation[1].to_diff_dict()
     shutil.rmtree(tmp_path)

@@ -73,6 +73,24 @@ def test_logits_match_transformers(saved, kind, scan):
     tiny.assert_close(jax.jit(lambda m: m(TOKENS))(model), logits, 2e-5)
 
 
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        (
+            "llama",
+            {"unsloth_fixed": True, "activation_function": "relu", "original_max_position_embeddings": 8},
+        ),
+        ("gpt2", {"notes": {"by": "me"}, "hidden_act": "relu", "num_attention_heads": 4}),
+        ("mixtral", {"mlp_bias": True, "rope_interleaved": True, "layer_types": ["full_attention"] * 2}),
+    ],
+)
+def test_other_keys_count_as_they_do_in_transformers(saved, tmp_path, kind, config):
+    folder = edited(saved, kind, tmp_path, config)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    logits = theirs(torch.tensor(TOKENS)).logits.detach().numpy()
+    tiny.assert_close(jax.jit(lambda m: m(TOKENS))(pretrained(folder)), logits, 2e-5)
+
+
 def test_dropout_works_on_a_loaded_model(saved):
     model = pretrained(str(saved["gpt2"][0]), dropout=0.5)
     forward = nnx.jit(lambda m: m(TOKENS))
@@ -129,7 +147,10 @@ def test_older_files_and_a_config_with_a_bom_load_alike(saved, tmp_path):
         ("llama", {"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_scaling.rope_type='yarn'"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
-        ("llama", {"never_heard_of": False}, "never_heard_of=False"),
+        ("llama", {"is_causal": False}, "is_causal=False"),
+        ("llama", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
+        ("gpt2", {"num_hidden_layers": 3}, "lack transformer.h.2"),
         ("llama", {"tie_word_embeddings": True}, "different values"),
         ("mixtral", {"sliding_window": 4}, "sliding_window=4"),
     ],

@@ -28,14 +28,25 @@ def load_weights(name: str, targets: Targets) -> dict[str, jax.Array]:
         weights = _open(name, targets)
         loaded.update({path: _load(weights, path, target) for path, target in targets.items()})
 
+    Peers().together(lambda: name, _require_one_commit)
     Peers().together(load)  # A file that one process lacks is an error on all of them.
     return loaded
+
+
+def _require_one_commit(names: list[str]) -> None:
+    for process, name in enumerate(names):
+        if name != names[0]:
+            raise UserError(
+                f"Process 0 reads {names[0]}, and process {process} reads {name}. "
+                f"Give all of them one commit: model.revision={names[0].rpartition('@')[2]}"
+            )
 
 
 def _open(name: str, targets: Targets) -> Weights:
     try:
         scan = any(path.startswith("params/blocks/layer/") for path in targets)
-        weights = Weights(name, read_architecture(name) | {"scan": scan})
+        architecture = read_architecture(name)
+        weights = Weights(architecture["source"], architecture | {"scan": scan})
     except ValueError as error:
         raise UserError(str(error)) from None
     for path, target in targets.items():

@@ -14,15 +14,16 @@ import numpy as np
 from jaxlayout.checkpoint import filesystem
 from jaxlayout.checkpoint.format.reader import Reader, Stored, open_checkpoint
 from jaxlayout.checkpoint.huggingface.tokenizer import write_tokenizer
-from jaxlayout.errors import UserError
-from jaxlayout.models.hub.config import config_for
-from jaxlayout.models.hub.files import require_package
+from jaxlayout.errors import UserError, log
+from jaxlayout.models.hub.config import TOKEN_IDS, config_for
+from jaxlayout.models.hub.files import find_file, read_json, require_package
 from jaxlayout.models.hub.names import Link, links
 from jaxlayout.models.hub.weights import INDEX_FILE, SINGLE_FILE
 
 FILE_BYTES = 256 << 20
 """A file is built in memory, so this, or the largest tensor, bounds what an export holds."""
 
+_GENERATION_FILE = "generation_config.json"
 _Tensors = dict[str, list[Link]]
 
 
@@ -50,9 +51,8 @@ def export(checkpoint: filesystem.PathLike, destination: filesystem.PathLike) ->
             folder.rmdir()
         staging = filesystem.stage(folder)
         try:
-            Path(staging, "config.json").write_text(json.dumps(config, indent=2) + "\n")
+            _write_settings(Path(staging), config, stored.run)
             _write_weights(Path(staging), Reader(stored), links(architecture), dtype)
-            write_tokenizer(Path(staging), stored.run)
             filesystem.publish(staging, folder, b"")
         except BaseException:
             filesystem.abandon(staging)
@@ -108,6 +108,35 @@ def _trained_length(stored: Stored, architecture: dict[str, Any]) -> int:
         return int(scaling["original_max_position_embeddings"] * scaling["factor"])
     length = (stored.run.get("data") or {}).get("length")
     return max(length, 2048) if isinstance(length, int) else 2048
+
+
+def _write_settings(folder: Path, config: dict[str, Any], run: dict[str, Any]) -> None:
+    """The tokenizer and both configs, which must agree on where a text ends."""
+    source = run["architecture"].get("source") or run["model"].get("name")
+    generation = _generation_config(source) if source else {}
+    ids, own = write_tokenizer(folder, run, source)
+    ids = {key: number for key, number in ids.items() if number < config["vocab_size"]}
+    if own:  # What the model's makers state stands.
+        ids = {key: number for key, number in ids.items() if config[key] is None and key != "pad_token_id"}
+    elif ids:  # The model's own ids are of another numbering.
+        config = config | dict.fromkeys(TOKEN_IDS)
+        generation = {key: value for key, value in generation.items() if key not in TOKEN_IDS}
+    config = config | ids
+    generation = generation | {
+        key: config[key] for key in TOKEN_IDS if generation.get(key) is None and config[key] is not None
+    }
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    if generation:
+        (folder / _GENERATION_FILE).write_text(json.dumps(generation, indent=2) + "\n")
+
+
+def _generation_config(source: str) -> dict[str, Any]:
+    try:
+        file = find_file(source, _GENERATION_FILE)
+        return read_json(file) if file else {}
+    except ValueError as error:
+        log.warning(f"The export lacks the model's own settings for generation. {error}")
+        return {}
 
 
 def _write_weights(folder: Path, reader: Reader, parts: list[Link], dtype: np.dtype) -> None:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxlayout.errors import log
-from jaxlayout.models.hub.files import find_file
+from jaxlayout.models.hub.config import TOKEN_IDS
+from jaxlayout.models.hub.files import find_file, read_json
 
 _FILES = (
     "tokenizer.json",
@@ -18,22 +19,29 @@ _FILES = (
     "vocab.json",
     "merges.txt",
 )
+_SETTINGS = ("tokenizer_config.json", "config.json", "special_tokens_map.json")
 # Without this, transformers would rebuild the tokenizer as the one that usually goes with the model's type.
-_AS_WRITTEN = json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"})
+_AS_WRITTEN = {"tokenizer_class": "PreTrainedTokenizerFast"}
 
 
-def write_tokenizer(folder: Path, run: dict[str, Any]) -> None:
-    """Warns where that cannot be done: the weights are of use without it."""
-    name = _named_tokenizer(run.get("data")) or run["model"].get("name")
+def write_tokenizer(folder: Path, run: dict[str, Any], model: str | None) -> tuple[dict[str, int], bool]:
+    """Returns its special ids by their keys in config.json, and whether it is that of the pretrained `model`.
+
+    Warns where it cannot be written: the weights are of use without it.
+    """
+    name, given = _named_tokenizer(run.get("data")), run["model"].get("name")
+    own = name in (None, given, model, f"{given}@{run['model'].get('revision')}")
+    name = model if own else name
     try:
         if name == "bytes":
             _write_bytes_tokenizer(folder)
         elif name == "chars":
             raise ValueError("The numbering of data.tokenizer=chars is the corpus's characters, sorted.")
         elif name:
-            _copy(str(name), folder)
+            return _copy(name, folder), own
     except ValueError as error:
         log.warning(f"The export has no tokenizer. {error}")
+    return {}, own
 
 
 def _named_tokenizer(node: Any) -> str | None:
@@ -47,19 +55,46 @@ def _named_tokenizer(node: Any) -> str | None:
     return next(filter(None, map(_named_tokenizer, node.values())), None)
 
 
-def _copy(name: str, folder: Path) -> None:
+def _copy(name: str, folder: Path) -> dict[str, int]:
     single = Path(name).expanduser()
-    if single.suffix == ".json" and single.is_file():
-        shutil.copyfile(single, folder / "tokenizer.json")
-        (folder / "tokenizer_config.json").write_text(_AS_WRITTEN)
-        return
-    found = {file: source for file in _FILES if (source := find_file(name, file))}
+    if single.is_file():
+        found = {"tokenizer.json": single}
+        # Training takes the end token from the files beside it, though the rest may be another tokenizer's.
+        beside = {file: path for file in _SETTINGS if (path := single.with_name(file)).is_file()}
+    else:
+        beside = {file: path for file in (*_FILES, "config.json") if (path := find_file(name, file))}
+        found = {file: path for file, path in beside.items() if file in _FILES}
     if not found:
         raise ValueError(f"{name} has no tokenizer files.")
+    special = _special_tokens(found, [read_json(beside[file]) for file in _SETTINGS if file in beside])
     for file, source in found.items():
         shutil.copyfile(source, folder / file)
     if "tokenizer.json" in found and "tokenizer_config.json" not in found:
-        (folder / "tokenizer_config.json").write_text(_AS_WRITTEN)
+        tokens = {key.removesuffix("_id"): token for key, (token, _) in special.items()}
+        (folder / "tokenizer_config.json").write_text(json.dumps(_AS_WRITTEN | tokens))
+    return {key: number for key, (_, number) in special.items()}
+
+
+def _special_tokens(files: dict[str, Path], settings: list[dict[str, Any]]) -> dict[str, tuple[str, int]]:
+    """The opening, end and padding tokens with their ids, each from the first file that states it."""
+    tokenizer = read_json(files["tokenizer.json"]) if "tokenizer.json" in files else {}
+    stored = tokenizer.get("model", {}).get("vocab", {})
+    ids = stored if isinstance(stored, dict) else {token: n for n, (token, _) in enumerate(stored)}
+    ids |= {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or ()}
+    tokens = {number: token for token, number in ids.items()}
+    # Failing those, the tokens that the tokenizer itself puts round a document.
+    template = (tokenizer.get("post_processor") or {}).get("single") or [{}]
+    opening, closing = (template[at].get("SpecialToken", {}).get("id") for at in (0, -1))
+    special: dict[str, tuple[str, int]] = {}
+    for stated in (*settings, {"bos_token": opening, "eos_token": closing}):
+        for key in TOKEN_IDS:
+            value = stated.get(key.removesuffix("_id")) or stated.get(key)
+            value = value[0] if value and isinstance(value, list) else value
+            value = value.get("content") if isinstance(value, dict) else value
+            token = tokens.get(value) if isinstance(value, int) else value
+            if isinstance(token, str) and token in ids:
+                special.setdefault(key, (token, ids[token]))
+    return special
 
 
 def _write_bytes_tokenizer(folder: Path) -> None:
@@ -71,4 +106,4 @@ def _write_bytes_tokenizer(folder: Path) -> None:
         "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "tokenizer_config.json").write_text(_AS_WRITTEN)
+    (folder / "tokenizer_config.json").write_text(json.dumps(_AS_WRITTEN))

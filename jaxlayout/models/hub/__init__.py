@@ -6,16 +6,24 @@ from flax import nnx
 
 from jaxlayout.models.gpt import GPT
 from jaxlayout.models.hub.config import read_architecture
+from jaxlayout.models.hub.files import at_revision
 from jaxlayout.models.hub.weights import Weights
 from jaxlayout.models.llama import Llama
 
 
 def skeleton(
-    name: str, *, scan: bool = False, dropout: float = 0.0, attention: str = "auto", rngs: nnx.Rngs
+    name: str,
+    *,
+    revision: str | None = None,
+    scan: bool = False,
+    dropout: float = 0.0,
+    attention: str = "auto",
+    rngs: nnx.Rngs,
 ) -> GPT | Llama:
     """The model that `pretrained` returns, with random weights. It reads the config alone."""
-    arguments = read_architecture(name)
-    family, token_ids = arguments.pop("family"), arguments.pop("token_ids")
+    arguments = read_architecture(at_revision(name, revision))
+    family = arguments.pop("family")
+    origin = {key: arguments.pop(key) for key in ("source", "token_ids")}
     model: GPT | Llama
     if family == "gpt":
         if scan:
@@ -25,13 +33,14 @@ def skeleton(
         if dropout:
             raise ValueError(f"{name} is a Llama, which has no dropout. Set dropout to 0.")
         model = Llama(**arguments, scan=scan, attention=attention, rngs=rngs)
-    model.architecture |= {"token_ids": token_ids}
+    model.architecture |= origin
     return model
 
 
 def pretrained(
     name: str,
     *,
+    revision: str | None = None,
     scan: bool = False,
     dropout: float = 0.0,
     attention: str = "auto",
@@ -39,9 +48,11 @@ def pretrained(
 ) -> GPT | Llama:
     """A GPT-2, Llama or Mixtral model from a hub id or a folder, with its weights in float32."""
     abstract = nnx.eval_shape(
-        lambda: skeleton(name, scan=scan, dropout=dropout, attention=attention, rngs=nnx.Rngs(0))
+        lambda: skeleton(
+            name, revision=revision, scan=scan, dropout=dropout, attention=attention, rngs=nnx.Rngs(0)
+        )
     )
-    weights = Weights(name, abstract.architecture)
+    weights = Weights(abstract.architecture["source"], abstract.architecture)
     for path, parameter in nnx.to_flat_state(nnx.state(abstract, nnx.Param)):
         parameter.set_value(jax.device_put(weights.read("/".join(map(str, path)), None, np.dtype("float32"))))
     rngs = nnx.Rngs(0) if rngs is None else rngs

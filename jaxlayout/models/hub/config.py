@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxlayout.models.arguments import require_counts
-from jaxlayout.models.hub.files import find_file, read_json
+from jaxlayout.models.hub.files import at_commit, find_file, read_json
 from jaxlayout.models.rotary import SCALING_KEYS
 
 # Our argument: their key, and the value that transformers assumes where the key is absent.
@@ -41,46 +41,53 @@ _MIXTRAL = _LLAMA | {
 }
 _ARGUMENTS: dict[str, dict[str, Any]] = {"gpt2": _GPT2, "llama": _LLAMA, "mixtral": _MIXTRAL}
 _CLASSES = {"gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM", "mixtral": "MixtralForCausalLM"}
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
-# Options that we implement for these values only.
-_FIXED: dict[str, tuple[Any, ...]] = {
-    "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
-    "add_cross_attention": (False,),
-    "attention_bias": (False,),
-    "attention_dropout": (0,),
-    "hidden_act": ("silu", "swish"),
-    "is_encoder_decoder": (False,),
-    "mlp_bias": (False,),
-    "partial_rotary_factor": (1,),
-    "pruned_heads": ({},),
-    "rope_interleaved": (False,),
-    "router_jitter_noise": (0,),
-    "scale_attn_by_inverse_layer_idx": (False,),
-    "scale_attn_weights": (True,),
-    "tie_encoder_decoder": (False,),
+# transformers takes these names too, and prefers them.
+_ALIASES = {
+    "gpt2": {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    },
+    "mixtral": {"num_experts": "num_local_experts"},
 }
 
-# Keys with no bearing on the logits: bookkeeping, generation, other heads, and training settings that the
-# run's own config replaces. Any key that is in none of these tables is refused.
-_INERT_PREFIXES = ("_", "summary_", "output_", "transformers")
-_INERT = frozenset(
-    """
-    architectures attn_pdrop bad_words_ids begin_suppress_tokens chunk_size_feed_forward diversity_penalty
-    do_sample dtype early_stopping embd_pdrop encoder_no_repeat_ngram_size finetuning_task
-    forced_bos_token_id forced_eos_token_id gradient_checkpointing id2label initializer_range is_decoder
-    is_llama_config label2id length_penalty max_length max_sequence_length min_length model_type n_ctx
-    n_special no_repeat_ngram_size num_beam_groups num_beams num_labels num_return_sequences
-    predict_special_tokens pretraining_tp remove_invalid_values reorder_and_upcast_attn repetition_penalty
-    resid_pdrop return_dict return_dict_in_generate router_aux_loss_coef sep_token_id suppress_tokens
-    task_specific_params temperature tf_legacy_loss tokenizer_class top_k top_p torch_dtype torchscript
-    typical_p use_bfloat16 use_cache
-    """.split()  # noqa: SIM905
-)
+# The other options by which transformers changes a model's results, and the values that we implement besides
+# null. Any other key has no bearing on the logits there, and is ignored here too.
+_Options = dict[str, tuple[Any, ...]]
+_ANY_MODEL: _Options = {
+    "attention_chunk_size": (),
+    "compression_config": (),
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "kv_sharing_modes": (),
+    "per_layer_config": ({},),
+    "pruned_heads": ({},),
+    "quantization_config": (),
+    "sliding_window": (),
+    "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
+}
+_ROTARY: _Options = {
+    "attention_dropout": (0,),
+    "hidden_act": ("silu", "swish"),
+    "partial_rotary_factor": (1,),
+}
+_FIXED: dict[str, _Options] = {
+    "gpt2": {
+        "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
+        "add_cross_attention": (False,),
+        "scale_attn_by_inverse_layer_idx": (False,),
+        "scale_attn_weights": (True,),
+    },
+    "llama": _ROTARY | {"attention_bias": (False,), "mlp_bias": (False,)},
+    "mixtral": _ROTARY | {"router_jitter_noise": (0,)},
+}
 
 
 def read_architecture(name: str) -> dict[str, Any]:
-    """The `family`, `token_ids` and constructor's arguments of a hub model or a folder."""
+    """The `family`, `source`, `token_ids` and constructor's arguments of a hub model or a folder."""
     path = find_file(name, "config.json")
     if path is None:
         raise ValueError(f"{name} has no config.json. Name a model that transformers saved.")
@@ -89,24 +96,27 @@ def read_architecture(name: str) -> dict[str, Any]:
     if not isinstance(kind, str) or kind not in _ARGUMENTS:
         raise ValueError(f"{name} has model_type {kind!r}. pretrained reads only {', '.join(_ARGUMENTS)}.")
 
+    config |= {key: config[alias] for alias, key in _ALIASES.get(kind, {}).items() if config.get(alias)}
     architecture = {ours: config.pop(theirs, default) for ours, (theirs, default) in _ARGUMENTS[kind].items()}
     architecture["family"] = "gpt" if kind == "gpt2" else "llama"
-    architecture["token_ids"] = {key: config.pop(key) for key in _TOKEN_IDS if key in config}
+    architecture["source"] = at_commit(name, path)
+    architecture["token_ids"] = {key: config.pop(key) for key in TOKEN_IDS if key in config}
     width, heads = architecture["width"], architecture["heads"]
-    require_counts(f"The config of {name}", width=width, heads=heads)
+    require_counts(f"The config of {name}", width=width, heads=heads, layers=architecture["layers"])
     if kind == "gpt2":
         refused, implied = [], {"mlp_width": 4 * width}
     else:
         refused = _take_rope(config, architecture)
         implied = {"kv_heads": heads, "head_dim": width // heads, "experts": 0}
     architecture |= {key: value for key, value in implied.items() if architecture.get(key) is None}
+    fixed = _ANY_MODEL | _FIXED[kind] | {"layer_types": (["full_attention"] * architecture["layers"],)}
     refused += [
         f"{key}={value!r:.80}"
         for key, value in config.items()
-        if not (
-            value is None or key in _INERT or key.startswith(_INERT_PREFIXES) or value in _FIXED.get(key, ())
-        )
+        if key in fixed and value not in (None, *fixed[key])
     ]
+    if "AutoModelForCausalLM" in str(config.get("auto_map")):  # Its own code may compute anything.
+        refused.append(f"auto_map={config['auto_map']!r:.80}")
     if refused:
         raise ValueError(
             f"The config of {name} sets {', '.join(refused)}, which jaxlayout's model does not implement. "
@@ -125,11 +135,15 @@ def _take_rope(config: dict[str, Any], architecture: dict[str, Any]) -> list[str
     architecture["rope_theta"] = rope.pop("rope_theta", architecture["rope_theta"])
     kind = rope.pop("rope_type", rope.pop("type", "default"))
     if kind == "llama3":
+        if length := config.get("original_max_position_embeddings"):  # transformers prefers this one.
+            rope["original_max_position_embeddings"] = length
         architecture["rope_scaling"] = {name: rope.pop(name, None) for name in SCALING_KEYS}
     elif kind != "default":
         return [f"{key}.rope_type={kind!r:.80}"]
     return [
-        f"{key}.{name}={value!r:.80}" for name, value in rope.items() if value not in _FIXED.get(name, ())
+        f"{key}.{name}={value!r:.80}"
+        for name, value in rope.items()
+        if isinstance(value, dict) or (name == "partial_rotary_factor" and value not in (None, 1))
     ]
 
 
@@ -139,7 +153,7 @@ def config_for(architecture: dict[str, Any], dtype: str) -> dict[str, Any]:
     config: dict[str, Any] = {"model_type": kind, "architectures": [_CLASSES[kind]]}
     config |= {"dtype": dtype, "torch_dtype": dtype}
     config |= {theirs: architecture[ours] for ours, (theirs, _) in _ARGUMENTS[kind].items()}
-    config |= {key: architecture.get("token_ids", {}).get(key) for key in _TOKEN_IDS}
+    config |= {key: architecture.get("token_ids", {}).get(key) for key in TOKEN_IDS}
     if kind == "gpt2":
         dropout = {
             "embd_pdrop": architecture["dropout"],
