@@ -21,7 +21,9 @@ LLAMA_SIZES = {"vocab_size": VOCAB, "width": 32, "layers": 1, "heads": 4, "kv_he
 
 def torch_and_transformers():
     reason = "compares with transformers: pip install torch transformers"
-    return [pytest.importorskip(name, reason=reason) for name in ("torch", "transformers")]
+    torch, transformers = (pytest.importorskip(name, reason=reason) for name in ("torch", "transformers"))
+    torch.set_num_threads(1)  # On two, its float32 logits were once 2e-3 from its own in float64.
+    return torch, transformers
 
 
 def build(kind, **options):
