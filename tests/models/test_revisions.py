@@ -15,7 +15,7 @@ from jaxlayout.models.hub.names import links
 from jaxlayout.run.driver import train
 
 pytestmark = pytest.mark.core
-hub = pytest.importorskip("huggingface_hub")
+constants = pytest.importorskip("huggingface_hub.constants")
 safetensors = pytest.importorskip("safetensors.numpy")
 pytest.importorskip("tokenizers")
 
@@ -25,8 +25,8 @@ FIRST, SECOND = "a" * 40, "b" * 40
 @pytest.fixture
 def repository(tmp_path, monkeypatch):
     """The tag v1 is FIRST, with weights of 1 and end token 1. main is SECOND, with 2 for both."""
-    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     root = tmp_path / "models--me--tiny"
     (root / "refs").mkdir(parents=True)
     for number, (ref, commit) in enumerate({"v1": FIRST, "main": SECOND}.items(), 1):
