@@ -1,11 +1,13 @@
 """A step's batch: a function of the seed and the step, and of nothing that came before."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
+from jaxlayout.config import targets
 from jaxlayout.data.items import (
     Field,
     Item,
@@ -16,8 +18,8 @@ from jaxlayout.data.items import (
     held_dtype,
     narrow,
 )
+from jaxlayout.data.rows import Rows
 from jaxlayout.data.shuffle import shuffled
-from jaxlayout.data.table import Rows
 from jaxlayout.errors import UserError
 
 _SHUFFLED_AT_ONCE = 4096  # For fewer places, NumPy's cost a call is most of a shuffle's time.
@@ -85,3 +87,22 @@ class Batches:
         for name, field in self.fields.items():
             check_field(arrays[name], field, name, label)
         return arrays
+
+
+class Splits:
+    """The config's data, for training and for evaluation."""
+
+    def __init__(self, node: Mapping[str, Any], batch_size: int, seed: int, evaluates: bool) -> None:
+        self._node, self._batch_size, self._evaluates = node, batch_size, evaluates
+        self.source = self._source("train")
+        if self.source is None:
+            raise UserError("data._target_ returned None for split='train'. Only 'eval' may be absent.")
+        self.train = Batches(self.source, batch_size, seed)
+
+    @functools.cached_property
+    def eval(self) -> Batches | None:
+        source = self._source("eval") if self._evaluates else None
+        return None if source is None else Batches(source, self._batch_size, seed=0)
+
+    def _source(self, split: str) -> Any:
+        return targets.call(targets.bind(self._node, "data", late=("split",)), "data", split=split)

@@ -12,8 +12,7 @@ from jaxlayout.data.cache import cached
 from jaxlayout.data.files import Paths, describe, find_splits, reading
 from jaxlayout.data.mapped import Joined, Mapped
 from jaxlayout.data.options import check_count, check_fraction, check_split, counted
-from jaxlayout.data.table import Table
-from jaxlayout.data.windows import Windows, divide, windows
+from jaxlayout.data.rows import Table, Windows, divide, windows
 from jaxlayout.errors import UserError
 from jaxlayout.progress import progress
 

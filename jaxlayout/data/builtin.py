@@ -4,9 +4,8 @@ import numpy as np
 
 from jaxlayout.data.items import Item
 from jaxlayout.data.options import check_count, check_split, counted
+from jaxlayout.data.rows import Rows, Windows, divide, windows
 from jaxlayout.data.shuffle import scramble
-from jaxlayout.data.table import Rows
-from jaxlayout.data.windows import Windows, divide, windows
 
 
 def python_docs(*, split: str, length: int) -> Windows | None:

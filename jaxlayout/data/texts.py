@@ -7,7 +7,7 @@ from jaxlayout.data.documents import JsonLinesFormat, TextFormat, codec_name
 from jaxlayout.data.files import Paths, describe, find_splits
 from jaxlayout.data.options import check_count, check_fraction, check_name, check_split
 from jaxlayout.data.packing import Packed
-from jaxlayout.data.windows import Windows, divide, windows
+from jaxlayout.data.rows import Windows, divide, windows
 from jaxlayout.errors import UserError, log
 
 _JSON_LINES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
