@@ -2,8 +2,9 @@ import pytest
 
 from jaxlayout.cli.main import main
 from jaxlayout.config.compose import load_config
-from jaxlayout.plan import report, search
+from jaxlayout.plan import report
 from jaxlayout.plan.compiler.compiled import Compiled
+from jaxlayout.plan.search import ranking as search
 from tests.plan.plans import STACK, hardware_file, output, plan
 from tests.runs import metrics
 
