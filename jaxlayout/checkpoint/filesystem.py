@@ -29,7 +29,7 @@ ATTEMPT = rf"\.[0-9a-f]{{8}}{re.escape(UNFINISHED)}"
 """What such a name adds to the folder's own."""
 COMMIT_FILE = "commit_success.txt"
 """Written last. On an object store, where no rename is atomic, it alone marks a checkpoint as whole."""
-_MARK_FILE = "_unfinished"
+_MARK_FILE = "_jaxlayout_unfinished"
 """Lies in a folder that is being filled or emptied under its own name."""
 _MISREAD = r"(?s)^.*(?:\\|[\ud800-\udfff]|\.__lock(?=/))[^/]*"
 """A path up to the last name that TensorStore misreads: one with a backslash, not UTF-8, or like a lock's."""
@@ -155,9 +155,8 @@ def is_whole(path: Path) -> bool:
 
 def _is_marked(path: Path) -> bool:
     """A folder is empty just before it gets its mark and just after, and then an attempt lies beside it."""
-    return (path / _MARK_FILE).exists() or (
-        path.is_dir() and not any(path.iterdir()) and any(_attempts(path))
-    )
+    empty = path.is_dir() and not any(path.iterdir())
+    return any(_attempts(path)) if empty else (path / _MARK_FILE).exists()
 
 
 def _attempts(path: Path) -> list[Path]:
@@ -183,7 +182,11 @@ def stage(path: Path) -> Path:
     clear_attempts(path)
     staging = _unfinished_name(path) if is_local(path) else path
     staging.mkdir(parents=True, exist_ok=True)
-    write_files(staging, {_MARK_FILE: b""})
+    try:
+        replace_file(staging / _MARK_FILE, "")  # Where no file can be renamed, this fails before any work.
+    except OSError:
+        abandon(staging)
+        raise
     return staging
 
 
@@ -233,8 +236,8 @@ def remove(path: Path) -> None:
     except OSError:  # As in `move`.
         if path.is_symlink():
             raise
-        (path / _MARK_FILE).touch()
         doomed.mkdir()
+        (path / _MARK_FILE).touch()
         for child in sorted(path.iterdir(), key=lambda child: child.name == _MARK_FILE):
             delete(child)
         path.rmdir()

@@ -8,6 +8,7 @@ import pytest
 import tensorstore as ts
 
 import jaxlayout
+from jaxlayout.checkpoint.format.writer import Writer
 from jaxlayout.errors import UserError
 from tests import runs
 from tests.checkpoint.states import flip
@@ -66,4 +67,13 @@ def test_what_cannot_work_is_refused_before_the_model_is_built(disk, monkeypatch
     monkeypatch.setenv(setting, str(code := getattr(errno, name)))
     with pytest.raises(UserError, match=f"Cannot write to .*{os.strerror(code)}"):
         runs.run(disk / "run", "model._target_=no.such.Model")
+    assert os.listdir(disk) == []
+
+
+def test_a_reshard_that_could_not_finish_writes_no_chunk(disk, plain, monkeypatch):
+    for setting in ("FILE_RENAME_ERROR", "FOLDER_RENAME_ERROR"):
+        monkeypatch.setenv(setting, str(errno.ENOSYS))
+    monkeypatch.setattr(Writer, "write_chunk", lambda *_: pytest.fail("Wrote before refusing."))
+    with pytest.raises(UserError, match="Cannot write to"):
+        jaxlayout.reshard(plain, disk / "moved", ONE)
     assert os.listdir(disk) == []
