@@ -20,14 +20,12 @@ _IN_FLIGHT_BYTES = 512 << 20
 _MOST_LINES = 40
 
 
-def restore(stored: Stored, targets: Targets) -> dict[str, jax.Array]:
-    """The arrays at the targets' paths, in the targets' shardings. Other stored arrays are not read."""
-    sources = {path: path for path in targets}
-    check_targets(stored, targets, sources)
-    return load_arrays(stored, targets, sources)
-
-
-def load_arrays(stored: Stored, targets: Targets, sources: Mapping[str, str]) -> dict[str, jax.Array]:
+def restore(
+    stored: Stored, targets: Targets, sources: Mapping[str, str] | None = None
+) -> dict[str, jax.Array]:
+    """The targets' arrays in their shardings: from the same paths, or only those that `sources` maps."""
+    sources = {path: path for path in targets} if sources is None else sources
+    refuse_any(f"The checkpoint {stored.path} does not fit this run.", find_misfits(stored, targets, sources))
     restored: dict[str, jax.Array] = {}
 
     def load() -> None:
@@ -89,13 +87,7 @@ def _typed(data: jax.Array, target: jax.ShapeDtypeStruct) -> jax.Array:
     return data
 
 
-def check_targets(stored: Stored, targets: Mapping[str, Any], sources: Mapping[str, str]) -> None:
-    refuse_any(f"The checkpoint {stored.path} does not fit this run.", find_misfits(stored, targets, sources))
-
-
-def find_misfits(
-    stored: Stored, targets: Mapping[str, Any], sources: Mapping[str, str]
-) -> dict[str, list[str]]:
+def find_misfits(stored: Stored, targets: Targets, sources: Mapping[str, str]) -> dict[str, list[str]]:
     missing, shapes, dtypes, narrowed = [], [], [], []
     for path, source in sources.items():
         array, target = stored.arrays.get(source), targets[path]

@@ -18,7 +18,7 @@ from jaxlayout.checkpoint.boxes import Box
 from jaxlayout.checkpoint.filesystem import PathLike
 from jaxlayout.checkpoint.format import orbax_metadata
 from jaxlayout.checkpoint.format.contents import Contents, Node, StoredArray
-from jaxlayout.checkpoint.format.writer import Checksums, Writer, check_storable
+from jaxlayout.checkpoint.format.writer import Checksums, Writer, check_names
 from jaxlayout.cluster.agreement import Peers
 from jaxlayout.errors import UserError
 from jaxlayout.layout.record import Layout
@@ -38,7 +38,7 @@ class Saver:
         """Waits for the save before, and takes the arrays off the devices. They may then be donated."""
         self.wait()
         contents, shards = _describe(tree, layout)
-        check_storable(contents)
+        check_names({path: array.node for path, array in contents.arrays.items()})
         record = {"step": int(step), "run": json.loads(json.dumps(run)), "foreign": False}
         for _, _, data in shards:
             if isinstance(data, jax.Array):

@@ -1,39 +1,18 @@
 """`init.weights`: finds a model's parameters among a checkpoint's, from metadata alone, and loads them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 
 from jaxlayout.checkpoint.format.reader import Stored
-from jaxlayout.checkpoint.restore import Targets, find_misfits, load_arrays, refuse_any
+from jaxlayout.checkpoint.restore import Targets, find_misfits, refuse_any, restore
+from jaxlayout.config.schema import InitConfig
 from jaxlayout.errors import UserError, nearest
 from jaxlayout.layout.patterns import selects
 
 
-def restore_weights(
-    stored: Stored,
-    targets: Targets,
-    *,
-    rename: Mapping[str, str],
-    fresh: Sequence[str],
-    ignore: Sequence[str],
-) -> dict[str, jax.Array]:
-    """The arrays that `plan_weights` finds for a warm start. The caller initialises the rest."""
-    return load_arrays(
-        stored, targets, plan_weights(stored, targets, rename=rename, fresh=fresh, ignore=ignore)
-    )
-
-
-def plan_weights(
-    stored: Stored,
-    targets: Mapping[str, Any],
-    *,
-    rename: Mapping[str, str],
-    fresh: Sequence[str],
-    ignore: Sequence[str],
-) -> dict[str, str]:
-    """For each target that the checkpoint supplies, the stored path that it comes from.
+def restore_weights(stored: Stored, targets: Targets, init: InitConfig) -> dict[str, jax.Array]:
+    """The targets that the checkpoint supplies. The caller initialises the rest.
 
     `rename` maps a stored path or subtree to the model's name for it. Targets that `fresh` selects are left
     out, whatever is stored under their name. Any other stored parameter must be used or in `ignore`.
@@ -43,6 +22,7 @@ def plan_weights(
             f"init.weights: {stored.path} holds an ensemble. "
             "Take one model out of it with `jaxlayout reshard SRC DST --member I`."
         )
+    rename, fresh, ignore = init.rename, init.fresh, init.ignore
     wanted = {path.partition("/")[2]: path for path in targets}
     parameters, variables = _stored_weights(stored, wanted, rename)
     offered: dict[str, str] = {}
@@ -82,7 +62,7 @@ def plan_weights(
         "Matching nothing": idle,
     }
     refuse_any(f"init.weights: the parameters in {stored.path} do not fit the model.", problems)
-    return sources
+    return restore(stored, targets, sources)
 
 
 def _lies_in(name: str, subtree: str) -> bool:

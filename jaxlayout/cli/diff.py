@@ -11,11 +11,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("a", metavar="A", help=ANY_CHECKPOINT)
     parser.add_argument("b", metavar="B", help="another")
     parser.add_argument(
-        "--only",
-        metavar="PATTERN",
-        action="append",
-        default=[],
-        help="compare these stored paths; repeatable",
+        "--only", metavar="PATTERN", action="append", default=[], help="compare these paths; repeatable"
     )
     parser.add_argument("--atol", metavar="X", type=float, help="allow |a - b| <= atol + rtol * |b|")
     parser.add_argument("--rtol", metavar="X", type=float, help="with neither, the bits must be the same")

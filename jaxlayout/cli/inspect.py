@@ -70,5 +70,4 @@ def _rows(arrays: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
 
 
 def _one_line(name: str) -> str:
-
     return printable(name).replace("\n", "\\n")

@@ -108,8 +108,7 @@ def _given_weights(program: Program, init: InitConfig) -> Arrays:
         for leaf in blueprint.task.model.adapter.leaves
     }
     if init.weights:
-        stored = _opened(init.weights)
-        return restore_weights(stored, targets, rename=init.rename, fresh=init.fresh, ignore=init.ignore)
+        return restore_weights(_opened(init.weights), targets, init)
     if blueprint.task.model.pretrained:
         from jaxlayout.checkpoint.huggingface import load_weights
 

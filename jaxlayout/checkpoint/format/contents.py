@@ -26,13 +26,10 @@ class Node:
 
     @property
     def folder(self) -> str:
-        return self.beside(self.name)
+        return f"{self.item}/{self.name}" if self.item else self.name
 
     def path(self, prefixed: bool) -> str:
         return "/".join([*[self.item] * prefixed, *map(str, self.keys)])
-
-    def beside(self, file: str) -> str:
-        return f"{self.item}/{file}" if self.item else file
 
 
 @dataclass(frozen=True)
@@ -77,6 +74,8 @@ class Contents:
     """Whether paths begin with their item's name."""
     header: dict[str, Any] | None = None
     """Orbax's metadata on the checkpoint as a whole."""
+    gaps_are_zeros: bool = False
+    """Old versions of Orbax left out chunks of zeros, so there a lost chunk cannot be told from one."""
 
     def nodes(self) -> dict[str, Node]:
         arrays = {path: array.node for path, array in self.arrays.items()}

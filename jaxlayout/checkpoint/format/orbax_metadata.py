@@ -4,9 +4,10 @@ import base64
 import contextlib
 import functools
 import json
+import posixpath
 import time
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +33,6 @@ _EMPTY_KINDS = ("None", "Dict", "List", "Tuple", "NamedTuple")
 _CONTAINERS: dict[type, str] = {dict: "Dict", list: "List", tuple: "Tuple"}
 JAX_ARRAY, SCALAR, NONE = "jax.Array", "scalar", "None"
 _ARRAY_KINDS = (JAX_ARRAY, SCALAR, "np.ndarray")
-
-
-@dataclass(frozen=True)
-class Opened:
-    contents: Contents
-    stores: dict[str, ts.TensorStore]
-    gaps_are_zeros: bool
-    """Old versions of Orbax left out chunks of zeros, so there a lost chunk cannot be told from one."""
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -120,7 +113,7 @@ def _parsing(checkpoint: Path, file: str) -> Iterator[None]:
         ) from error
 
 
-def read(path: Path, items: Sequence[str], prefixed: bool) -> Opened:
+def read(path: Path, items: Sequence[str], prefixed: bool) -> tuple[Contents, dict[str, ts.TensorStore]]:
     contents = Contents(prefixed=prefixed)
     if (path / HEADER_FILE).exists():
         with _parsing(path, HEADER_FILE):
@@ -130,13 +123,14 @@ def read(path: Path, items: Sequence[str], prefixed: bool) -> Opened:
             if not (path / name).exists():
                 raise Damaged(path, f"{name} is missing")
     stores: dict[str, ts.TensorStore] = {}
-    gaps = [_read_tree(path, item, contents, stores) for item in items]
-    return Opened(contents, stores, any(gaps))
+    for item in items:
+        _read_tree(path, item, contents, stores)
+    return contents, stores
 
 
-def _read_tree(path: Path, item: str, contents: Contents, stores: dict[str, ts.TensorStore]) -> bool:
-    folder, beside = path / item, Node(item, (), "").beside
-    with _parsing(path, beside(TREE_FILE)):
+def _read_tree(path: Path, item: str, contents: Contents, stores: dict[str, ts.TensorStore]) -> None:
+    folder = path / item
+    with _parsing(path, posixpath.join(item, TREE_FILE)):
         tree = json.loads((folder / TREE_FILE).read_bytes())
         nodes = [_node(path, item, entry) for entry in tree["tree_metadata"].values()]
     contents.items[item] = tree.get("custom_metadata")
@@ -145,7 +139,7 @@ def _read_tree(path: Path, item: str, contents: Contents, stores: dict[str, ts.T
         raise UserError(f"Two values in {folder} have the same path, because a key contains '/'. Rename it.")
     contents.empties |= {key: node for key, node in named.items() if node.kind in _EMPTY_KINDS}
     if texts := {key: node for key, node in named.items() if node.kind == "string"}:
-        with _parsing(path, beside(_STRINGS_FILE)):
+        with _parsing(path, posixpath.join(item, _STRINGS_FILE)):
             strings = json.loads((folder / _STRINGS_FILE).read_bytes())
             contents.strings |= {key: (node, strings[node.name]) for key, node in texts.items()}
     arrays = {key: node for key, node in named.items() if node.kind not in (*_EMPTY_KINDS, "string")}
@@ -153,6 +147,7 @@ def _read_tree(path: Path, item: str, contents: Contents, stores: dict[str, ts.T
         raise Damaged(path, *(f"{clash} were written over each other" for clash in clashes))
 
     gaps_are_zeros = not tree.get("store_array_data_equal_to_fill_value", False)
+    contents.gaps_are_zeros |= gaps_are_zeros
     base = filesystem.kvstore(folder)
     if tree.get("use_ocdbt") or (tree.get("use_ocdbt") is None and (folder / _OCDBT_FILE).exists()):
         base = {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#index", "path": ""}
@@ -176,7 +171,6 @@ def _read_tree(path: Path, item: str, contents: Contents, stores: dict[str, ts.T
         if impl := impls.get(node.name):
             array = replace(array, shape=shape[:-1], dtype=_key_dtype(impl), key_impl=impl)
         contents.arrays[key] = array
-    return gaps_are_zeros
 
 
 def _node(path: Path, item: str, entry: dict[str, Any]) -> Node:
@@ -224,7 +218,7 @@ def _key_impls(path: Path, item: str) -> dict[str, str]:
     files = sorted(f for f in folder.iterdir() if f.name.startswith("process_")) if folder.is_dir() else []
     if not files:
         return {}
-    with _parsing(path, Node(item, (), "").beside(f"{_ARRAYS_FOLDER}/{files[0].name}")):
+    with _parsing(path, posixpath.join(item, _ARRAYS_FOLDER, files[0].name)):
         entries = [entry["array_metadata"] for entry in json.loads(files[0].read_bytes())["array_metadatas"]]
         impls = {e["param_name"]: (e.get("ext_metadata") or {}).get("random_key_impl") for e in entries}
         return {name: str(impl) for name, impl in impls.items() if impl}
@@ -234,7 +228,7 @@ def _shardings(path: Path, item: str) -> dict[str, tuple[dict[str, int], Spec]]:
     if not (path / item / _SHARDING_FILE).exists():
         return {}
     found = {}
-    with _parsing(path, Node(item, (), "").beside(_SHARDING_FILE)):
+    with _parsing(path, posixpath.join(item, _SHARDING_FILE)):
         for encoded, text in json.loads((path / item / _SHARDING_FILE).read_bytes()).items():
             sharding = json.loads(text) if text else {}
             if "partition_spec" in sharding:
@@ -260,11 +254,10 @@ def files(contents: Contents, device_ids: Sequence[int] | None) -> dict[str, byt
         header = contents.header or fresh
         documents[HEADER_FILE] = header | {"init_timestamp_nsecs": now, "commit_timestamp_nsecs": now}
     for item, custom_metadata in contents.items.items():
-        beside = Node(item, (), "").beside
         nodes = [node for node in contents.nodes().values() if node.item == item]
         nodes.sort(key=lambda node: [(isinstance(key, str), key) for key in node.keys])
         arrays = [a for a in contents.arrays.values() if a.node.item == item and a.node.kind == JAX_ARRAY]
-        documents[beside(TREE_FILE)] = {
+        documents[posixpath.join(item, TREE_FILE)] = {
             "tree_metadata": {str(tuple(map(str, node.keys))): _entry(node) for node in nodes},
             "use_ocdbt": False,
             "use_zarr3": True,
@@ -272,11 +265,11 @@ def files(contents: Contents, device_ids: Sequence[int] | None) -> dict[str, byt
             "custom_metadata": custom_metadata,
         }
         if strings := {node.name: text for node, text in contents.strings.values() if node.item == item}:
-            documents[beside(_STRINGS_FILE)] = strings
+            documents[posixpath.join(item, _STRINGS_FILE)] = strings
         if arrays:
             described = [{"array_metadata": _array_entry(array)} for array in arrays]
-            documents[beside(f"{_ARRAYS_FOLDER}/process_0")] = {"array_metadatas": described}
-            documents[beside(_SHARDING_FILE)] = {
+            documents[posixpath.join(item, f"{_ARRAYS_FOLDER}/process_0")] = {"array_metadatas": described}
+            documents[posixpath.join(item, _SHARDING_FILE)] = {
                 base64.urlsafe_b64encode(a.node.name.encode()).decode(): _sharding(a, device_ids)
                 for a in arrays
             }

@@ -30,7 +30,6 @@ class Stored:
     stores: dict[str, ts.TensorStore] = field(repr=False)
     record: dict[str, Any] | None = field(repr=False)
     """None unless jaxlayout wrote these files, with checksums."""
-    gaps_are_zeros: bool = False
 
     @property
     def arrays(self) -> dict[str, StoredArray]:
@@ -74,13 +73,13 @@ def _locate(folder: Path) -> Path:
 
 def _open_sealed(folder: Path) -> Stored:
     record = seal.read_record(folder)
-    opened = orbax_metadata.read(folder, record["items"], record["prefixed"])
-    arrays = opened.contents.arrays
+    contents, stores = orbax_metadata.read(folder, record["items"], record["prefixed"])
+    arrays = contents.arrays
     for path, key in record["custom_keys"].items():
         shape, dtype = tuple(key["shape"]), key["dtype"]
         arrays[path] = replace(arrays[path], shape=shape, dtype=dtype, key_impl=key["impl"], custom_key=True)
     layout = None if record["foreign"] else Layout.from_stored(record["layout"])
-    return Stored(folder, record["step"], record["run"], layout, opened.contents, opened.stores, record)
+    return Stored(folder, record["step"], record["run"], layout, contents, stores, record)
 
 
 def _open_foreign(folder: Path) -> Stored:
@@ -92,9 +91,8 @@ def _open_foreign(folder: Path) -> Stored:
             f"{folder} is not a checkpoint: it has no {orbax_metadata.TREE_FILE} file and no steps. "
             "Give a run folder or an Orbax checkpoint folder."
         )
-    opened = orbax_metadata.read(folder, items, prefixed=len(items) > 1)
-    step = _step_in(folder.name)
-    return Stored(folder, step, None, None, opened.contents, opened.stores, None, opened.gaps_are_zeros)
+    contents, stores = orbax_metadata.read(folder, items, prefixed=len(items) > 1)
+    return Stored(folder, _step_in(folder.name), None, None, contents, stores, None)
 
 
 class Reader:

@@ -21,17 +21,13 @@ Checksums = dict[str, dict[int, str]]
 _zarr_files: dict[tuple[str, Shape, Shape], bytes] = {}
 
 
-def check_storable(contents: Contents) -> None:
-    _check_names({path: array.node for path, array in contents.arrays.items()})
-
-
 def check_tree(tree: Any) -> None:
     """Refuses now the names that a save of this tree would refuse. Its arrays may be abstract."""
     nodes = (node for node, value in orbax_metadata.nodes_of(tree) if value is not None)
-    _check_names({"/".join(map(str, node.keys)): node for node in nodes})
+    check_names({node.path(prefixed=False): node for node in nodes})
 
 
-def _check_names(nodes: dict[str, Node]) -> None:
+def check_names(nodes: dict[str, Node]) -> None:
     if clashes := orbax_metadata.name_clashes(nodes):
         raise UserError(
             f"Orbax joins names with dots, so it cannot tell {'; '.join(clashes)} apart. Rename one of them."

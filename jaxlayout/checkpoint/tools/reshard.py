@@ -18,7 +18,7 @@ from jaxlayout.checkpoint.filesystem import PathLike
 from jaxlayout.checkpoint.format import orbax_metadata, seal
 from jaxlayout.checkpoint.format.contents import Contents, Node, StoredArray
 from jaxlayout.checkpoint.format.reader import Reader, Stored, open_checkpoint
-from jaxlayout.checkpoint.format.writer import Writer, check_storable
+from jaxlayout.checkpoint.format.writer import Writer, check_names
 from jaxlayout.checkpoint.streaming import DEFAULT_MEMORY, Blocks, output_chunk, plan_blocks
 from jaxlayout.config.compose import load_layout
 from jaxlayout.config.schema import LayoutConfig
@@ -56,9 +56,9 @@ def reshard(
     stored = open_checkpoint(source)
     _check_destination(target, [filesystem.absolute(source), stored.path])
     overrides = [overrides] if isinstance(overrides, str) else overrides
-    contents, record = relayout(stored, overrides, dtype, only, member)
+    contents, record = _relayout(stored, overrides, dtype, only, member)
     contents, others = _other_files(stored, contents, only)
-    check_storable(contents)
+    check_names({path: array.node for path, array in contents.arrays.items()})
     total = sum(array.nbytes for array in contents.arrays.values())
     _check_space(target, total)
     plans = {path: _plan(stored.arrays[path], array, budget) for path, array in contents.arrays.items()}
@@ -178,7 +178,7 @@ class _Copier:
         self.writer.write_chunk(array.path, position, piece, data)
 
 
-def relayout(
+def _relayout(
     stored: Stored, overrides: Sequence[str], dtype: str | None, only: Sequence[str], member: int | None
 ) -> tuple[Contents, dict[str, Any]]:
     """The new contents, and the new record."""

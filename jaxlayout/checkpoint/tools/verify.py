@@ -66,6 +66,6 @@ def _unproven(stored: Stored) -> tuple[str, ...]:
     if stored.record:
         return ()
     lines = ["It has no checksums, so reading it cannot prove that its values and metadata are unchanged."]
-    if stored.gaps_are_zeros:
+    if stored.contents.gaps_are_zeros:
         lines.append("Its writer left out chunks of zeros, so a lost chunk reads as zeros.")
     return tuple(lines)
