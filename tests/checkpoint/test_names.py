@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import optax
 import pytest
-from jaxlayout.checkpoint.huggingface_export import export
 from orbax.checkpoint import v1
 
 import jaxlayout
 from jaxlayout.checkpoint import filesystem
+from jaxlayout.checkpoint.huggingface.export import export
 from jaxlayout.errors import UserError
 from tests import runs
 from tests.checkpoint.states import bits, random, save
