@@ -1,12 +1,14 @@
 """The resolver: a pure function from shapes, rules and axis sizes to a placement for each array."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from jaxlayout.config.schema import LayoutConfig
+from jaxlayout.config.schema import LayoutConfig, Rule
 from jaxlayout.errors import log, suggestion
 from jaxlayout.layout.mistakes import Mistakes
-from jaxlayout.layout.record import Layout, Leaf, format_spec, place
+from jaxlayout.layout.patterns import matches
+from jaxlayout.layout.record import Layout, Leaf, Placement, format_spec, place
 from jaxlayout.layout.rules import Decision, Section, check_axes
 from jaxlayout.sizes import format_bytes
 
@@ -62,21 +64,63 @@ def resolve(
 
 
 def warn_if_replicated(layout: Layout) -> None:
-    """Warn when over 2% of parameter bytes stay whole, on a mesh with an axis that is there to split them."""
-    batch_only = ({"data", "context", *layout.rules.batch} - {"fsdp", "expert"}) | set(layout.ensemble or ())
-    splitting = [axis for axis, size in layout.mesh.items() if size > 1 and axis not in batch_only]
-    member = 1 if layout.ensemble else 0
+    """Warn of each mesh axis that is there to split parameters, but leaves much of them whole or is idle."""
+    rules, member = layout.rules, 1 if layout.ensemble else 0
     params = [array for array in layout.arrays.values() if array.group == "params"]
-    whole = [array for array in params if array.shape[member:] == array.shard_shape[member:]]
-    whole_bytes, total = sum(array.bytes for array in whole), sum(array.bytes for array in params)
-    if splitting and whole_bytes > 0.02 * total:
-        largest = sorted(whole, key=lambda array: -array.bytes)[:3]
-        log.warning(
-            f"{whole_bytes / total:.0%} of parameter bytes ({format_bytes(whole_bytes)}) stay whole, "
-            f"replicated on every device, although the mesh has {' and '.join(splitting)} to split them. "
-            f"The largest: {', '.join(array.names[0] for array in largest)}. "
-            "Add a rule for them under layout.params."
-        )
+    total = sum(array.bytes for array in params)
+    for axis, size in layout.mesh.items():
+        if size == 1 or axis in ("data", "context", *(layout.ensemble or ())):
+            continue
+        split = [array for array in params if any(axis in axes for axes in array.spec)]
+        in_step = (*rules.inputs.values(), *rules.activations.values())
+        busy = axis in rules.batch or any(_names(rule, axis) for rule in in_step)
+        if busy and not split:
+            meant = axis in ("fsdp", "tensor", "expert") or any(
+                _names(r, axis) for r in rules.params.values()
+            )
+            no_rules = not rules.params and not any(array.rule for array in params)
+            if not meant or no_rules or any(_names(rule, axis) for rule in rules.optimizer.values()):
+                continue  # It is there for the batch, or for the optimizer's state alone.
+        whole = [
+            a for a in params if not any(axis in axes for axes in a.spec) and not _is_small(a, axis, layout)
+        ]
+        if axis == "expert" and split:
+            # Dense weights are rightly whole. Experts' weights begin as those that are split do.
+            stacks = {a.shape[:-2] for a in split if len(a.shape) - member > 2}
+            whole = [array for array in whole if array.shape[:-2] in stacks]
+        whole_bytes = sum(array.bytes for array in whole)
+        everywhere = sum(array.bytes for array in whole if array.shape[member:] == array.shard_shape[member:])
+        if whole_bytes > (0.02 if axis == "fsdp" else 0.25) * total or everywhere > 0.02 * total:
+            largest = sorted(whole, key=lambda array: -array.bytes)[:3]
+            log.warning(
+                f"{whole_bytes / total:.0%} of parameter bytes ({format_bytes(whole_bytes)}) stay whole "
+                f"along mesh axis '{axis}' (size {size}), which is there to split them. "
+                f"The largest: {', '.join(array.names[0] for array in largest)}. "
+                f"Name {axis} in their spec under layout.params, or end with a rule that has `split: {axis}`."
+            )
+        elif not split and not busy:
+            log.warning(
+                f"Mesh axis '{axis}' (size {size}) is idle: it splits no parameter and no batch, "
+                "so its devices repeat each other's work. "
+                f"Name it in layout.params or layout.batch, or set mesh.axes.{axis}=1."
+            )
+
+
+def _names(rule: Rule, axis: str) -> bool:
+    return any(axis in entry for entry in (rule.split, *(rule.spec or ())) if isinstance(entry, tuple))
+
+
+def _is_small(array: Placement, axis: str, layout: Layout) -> bool:
+    """Whether it is under the `min_size` of a rule that would split it, or a mere bias."""
+    shape = array.shape[1 if layout.ensemble else 0 :]
+    size, small = math.prod(shape), False
+    for rule in layout.rules.params.values():
+        if any(matches(rule.match, name) for name in array.names):
+            if size < rule.min_size:
+                small |= _names(rule, axis)
+            elif rule.spec is not None:
+                small = False
+    return small or (len(shape) < 2 and size < 4096 and not array.note)
 
 
 def _member_axes(

@@ -185,9 +185,9 @@ def test_optimizer_rules_match_the_parameters_path_and_start_from_its_spec():
 def test_whole_parameters_are_warned_of_only_on_a_mesh_meant_to_split_them(caplog):
     leaves = [Leaf("params/big", (1000, 8), "float32"), Leaf("params/odd", (201,), "float32")]
     warn_if_replicated(resolve(leaves, rules({"split": "fsdp"}), {"data": 8, "fsdp": 1}))
-    warn_if_replicated(resolve(leaves[:1], rules({"split": "fsdp"}), MESH))
+    warn_if_replicated(resolve(leaves[:1], rules({"split": "fsdp"}), MESH | {"tensor": 1}))
     assert not caplog.text
-    warn_if_replicated(resolve(leaves, rules({"split": "fsdp"}), MESH))
+    warn_if_replicated(resolve(leaves, rules({"split": "fsdp"}), MESH | {"tensor": 1}))
     assert "2% of parameter bytes" in caplog.text and "odd" in caplog.text
 
 
@@ -200,3 +200,54 @@ def test_minus_one_takes_the_devices_left():
         axis_sizes(config, 6)
     with pytest.raises(UserError, match="needs 4 device"):
         axis_sizes(MeshConfig({"data": 4}), 8)
+
+
+DENSE = [Leaf("params/kernel", (128, 128), "float32"), Leaf("params/bias", (1024,), "float32")]
+PRESET = {"split": "fsdp", "min_size": 4096}
+COLUMNS = {"spec": ["...", "tensor"]}
+
+
+@pytest.mark.parametrize(
+    "layout, axes, warning",
+    [
+        (rules(PRESET, COLUMNS), ["fsdp", "tensor"], "whole along mesh axis 'fsdp'"),
+        (rules(PRESET | {"min_size": 10**6}, COLUMNS), ["fsdp", "tensor"], "whole along mesh axis 'fsdp'"),
+        (rules(PRESET), ["fsdp", "tensor"], "whole along mesh axis 'tensor'"),
+        (rules(PRESET), ["fsdp", "expert"], "whole along mesh axis 'expert'"),
+        (rules(PRESET), ["fsdp", "mine"], "whole along mesh axis 'mine'"),
+        (rules({"split": "tensor", "min_size": 10**6}), ["tensor"], "'tensor' (size 2) is idle"),
+        (rules(), ["tensor"], "'tensor'"),
+        (rules(COLUMNS, PRESET), ["fsdp", "tensor"], None),
+        (rules(PRESET | {"min_size": 10**6}), ["fsdp"], None),
+        (rules({"match": "kernel", "spec": ["fsdp", "tensor"]}), ["fsdp", "tensor"], None),
+        (rules(PRESET, batch=["fsdp", "mine"]), ["fsdp", "mine"], None),
+        (rules(PRESET, inputs={"x": {"match": "x", "spec": ["data", "mine"]}}), ["fsdp", "mine"], None),
+        (rules(), ["fsdp"], None),
+        (rules(COLUMNS, optimizer={"zero1": {"match": "**", "split": "fsdp"}}), ["fsdp", "tensor"], None),
+    ],
+)
+def test_each_axis_that_leaves_parameters_whole_is_warned_of(layout, axes, warning, caplog):
+    warn_if_replicated(resolve(DENSE, layout, {"data": 1, "fsdp": 1, "tensor": 1} | dict.fromkeys(axes, 2)))
+    assert [warning in message for message in caplog.messages] == ([True] if warning else [])
+
+
+def test_only_experts_are_expected_along_the_expert_axis(caplog):
+    leaves = [*DENSE, Leaf("params/up", (4, 64, 64), "float32"), Leaf("params/down", (4, 64, 64), "float32")]
+    for match in (["up", "down"], ["up"]):
+        warn_if_replicated(resolve(leaves, rules({"match": match, "spec": ["expert", "..."]}), {"expert": 2}))
+    assert ["The largest: down." in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize(
+    "recipe, options",
+    [
+        ("quickstart", mesh(data=2, fsdp=4)),
+        ("quickstart", ["layout=transformer", *mesh(fsdp=2, tensor=2, context=2)]),
+        ("quickstart", ["layout=zero1", *mesh(data=2, fsdp=4)]),
+        ("moe", mesh(expert=4)),
+        ("moe", mesh(fsdp=2, tensor=2, expert=2)),
+    ],
+)
+def test_shipped_layouts_warn_of_nothing(recipe, options, caplog):
+    program(*options, recipe=recipe)
+    assert not caplog.text
