@@ -42,6 +42,7 @@ train:
   clip_norm: null          # clip the gradient to this global norm
   freeze: []               # patterns of parameters that are not trained
   compute_dtype: null      # cast floating parameters and inputs to this for the loss, such as bfloat16
+  keep_dtype: []           # patterns of fields and parameters that compute_dtype leaves in their own type
   matmul_precision: null   # JAX's default matmul precision, such as highest
   log_every: 10            # steps between lines of metrics
   eval_every: null         # steps between evaluations; the last step is always evaluated

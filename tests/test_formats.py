@@ -18,13 +18,14 @@ every_format = pytest.mark.parametrize("version", range(1, FORMAT + 1))
 
 
 @every_format
-def test_it_verifies_reshards_and_resumes(version, tmp_path):
+def test_it_verifies_reshards_and_resumes(version, tmp_path, caplog):
     folder = shutil.copytree(FIXTURES / f"format-{version}", tmp_path / "run")
     assert not jaxlayout.verify(folder).damage
     jaxlayout.reshard(folder, tmp_path / "moved", ["mesh.axes.data=1", "mesh.axes.fsdp=4"])
     assert jaxlayout.diff(folder, tmp_path / "moved") == []
     lines = run(folder, "train.steps=4", *mesh(fsdp=4), recipe=folder / "config.yaml")
     np.testing.assert_allclose(losses(lines), UNDISTURBED[version], rtol=1e-5)
+    assert "config differs" not in caplog.text
 
 
 @every_format

@@ -85,7 +85,7 @@ class Model:
                     "A compiled step needs every variable to keep its shape."
                 )
             variables[path] = jnp.asarray(after, arrays[path].dtype)
-        return value, {name: jnp.asarray(metric, jnp.float32) for name, metric in metrics.items()}, variables
+        return value, {name: _as_float(metric) for name, metric in metrics.items()}, variables
 
     def _loss_call(self, batch: Arrays, keys: Keys, train: bool) -> LossCall:
         def call(model: Any, **state: Any) -> tuple[jax.Array, dict[str, Any]]:
@@ -96,7 +96,7 @@ class Model:
             if not isinstance(metrics, Mapping):
                 raise UserError("The loss must return a number, or a number and a dict of metrics.")
             _check_scalar(value, "The loss")
-            return jnp.asarray(value, jnp.float32), dict(metrics)
+            return _as_float(value), dict(metrics)
 
         return call
 
@@ -123,6 +123,10 @@ def _take_apart(module: Any, loss: LossCall, keys: Keys) -> tuple[Adapter, Array
     raise UserError(
         f"model._target_ returned a {type(module).__name__}, not an NNX, Linen or Equinox module."
     )
+
+
+def _as_float(value: Any) -> jax.Array:
+    return jnp.asarray(value, float if getattr(value, "dtype", None) == jnp.float64 else jnp.float32)
 
 
 def _check_scalar(value: Any, what: str) -> None:

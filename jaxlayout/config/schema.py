@@ -83,6 +83,7 @@ class TrainConfig:
     clip_norm: Positive | None = None
     freeze: Patterns = Patterns(())
     compute_dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    keep_dtype: Patterns = Patterns(())
     matmul_precision: str | None = None
     log_every: Count = 10
     eval_every: Count | None = None

@@ -1,5 +1,6 @@
 """What a source and its items must be, and how items become the arrays that JAX holds."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -82,7 +83,8 @@ def _from_torch(tensor: Any) -> np.ndarray:
 
 def held_dtype(dtype: np.dtype) -> np.dtype:
     """The dtype that JAX holds an array of `dtype` in."""
-    return np.dtype(_NARROWED.get(dtype.name, dtype.newbyteorder("=")))
+    wide = "jax" in sys.modules and sys.modules["jax"].config.jax_enable_x64
+    return np.dtype(({} if wide else _NARROWED).get(dtype.name, dtype.newbyteorder("=")))
 
 
 def check_field(array: np.ndarray, field: Field, name: str, label: str) -> None:

@@ -33,9 +33,7 @@ class Evaluation:
                 f"{_described(self._batches.fields)} for evaluation. Give both the same fields."
             )
         for rows in {min(self._size, self.examples), self.examples % self._size} - {0}:
-            self._feeds[rows] = Feed(
-                self._batches, program.abstract_batch(rows), blueprint.task.model.vocab_size
-            )
+            self._feeds[rows] = Feed(self._batches, program.abstract_batch(rows), blueprint.task)
 
     def __call__(self, state: Arrays, done: jax.Array) -> dict[str, np.ndarray]:
         """`eval_loss` and the loss's other metrics, or nothing if it is interrupted or has no data."""

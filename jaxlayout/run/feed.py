@@ -12,6 +12,7 @@ from jaxlayout.adapters.interface import Arrays
 from jaxlayout.data.batches import Batches
 from jaxlayout.errors import UserError
 from jaxlayout.step.program import Program
+from jaxlayout.step.task import Task
 
 T = TypeVar("T")
 _AHEAD = 2
@@ -20,10 +21,8 @@ _AHEAD = 2
 class Feed:
     """Reads only the examples that this process's devices hold."""
 
-    def __init__(
-        self, batches: Batches, targets: Mapping[str, jax.ShapeDtypeStruct], vocab_size: int | None = None
-    ) -> None:
-        self._batches, self._targets, self._vocab_size = batches, targets, vocab_size
+    def __init__(self, batches: Batches, targets: Mapping[str, jax.ShapeDtypeStruct], task: Task) -> None:
+        self._batches, self._targets, self._task = batches, targets, task
         # With accumulation an example's place has two dimensions: the micro-batch, and the row in it.
         name, target = next(iter(targets.items()))
         self._places_shape = target.shape[: target.ndim - len(batches.fields[name][0])]
@@ -36,8 +35,9 @@ class Feed:
     def read(self, examples: np.ndarray) -> Arrays:
         wanted = examples[self._held.ravel()]
         fields = self._batches.read(wanted)
-        if self._vocab_size is not None:
-            check_token_ids(fields, wanted, self._vocab_size)
+        if self._task.model.vocab_size is not None:
+            check_token_ids(fields, wanted, self._task.model.vocab_size)
+        self._task.precision.review_fields(fields)
         return {name: self._placed(fields[name], target) for name, target in self._targets.items()}
 
     def step(self, done: int) -> Arrays:
@@ -55,7 +55,7 @@ class Feed:
 
 def training_feed(program: Program) -> Feed:
     blueprint = program.blueprint
-    return Feed(blueprint.data.train, program.abstract_batch(), blueprint.task.model.vocab_size)
+    return Feed(blueprint.data.train, program.abstract_batch(), blueprint.task)
 
 
 def check_token_ids(fields: Mapping[str, np.ndarray], examples: np.ndarray, vocab_size: int) -> None:

@@ -10,7 +10,15 @@ from jaxlayout.config.recipes import TARGET_NODES
 from jaxlayout.config.schema import Config
 from jaxlayout.step.blueprint import Blueprint
 
-_AFFECT_RESULTS = ("accumulate", "clip_norm", "freeze", "compute_dtype", "matmul_precision", "per_example")
+_AFFECT_RESULTS = (
+    "accumulate",
+    "clip_norm",
+    "freeze",
+    "compute_dtype",
+    "keep_dtype",
+    "matmul_precision",
+    "per_example",
+)
 
 
 def describe(config: Config, blueprint: Blueprint) -> dict[str, Any]:
@@ -50,7 +58,8 @@ def other_changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str
     def settings(run: Mapping[str, Any]) -> dict[str, Any]:
         members = {"ensemble": {"optimizer": (run["ensemble"] or {}).get("optimizer", {})}}
         nodes = {name: run[name] for name in TARGET_NODES}
-        return nodes | {"train": run["train"] | members, "prng": {"streams": sorted(run["streams"])}}
+        train = {"keep_dtype": []} | run["train"] | members  # Not every checkpoint records it.
+        return nodes | {"train": train, "prng": {"streams": sorted(run["streams"])}}
 
     return _differences(settings(stored), settings(now))
 

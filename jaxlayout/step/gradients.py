@@ -50,7 +50,7 @@ class Objective:
             first = index * self.arrangement.step.micro_batch
             grads, outcome = self._micro_gradient(arrays | variables, micro, own_keys, first)
             weight = outcome.metrics.get("weight", 1.0)
-            total = {path: total[path] + _scaled(grad, weight) for path, grad in grads.items()}
+            total = {path: a + _scaled(grads[path], weight).astype(a.dtype) for path, a in total.items()}
             return (self._in_shards(total), outcome.variables), (outcome.metrics, outcome.norms)
 
         trained = {path: arrays[path] for path in self.arrangement.blueprint.state.trained}

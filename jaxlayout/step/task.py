@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
 from jaxlayout import prng
@@ -20,6 +19,7 @@ from jaxlayout.layout.mesh import abstract_mesh
 from jaxlayout.layout.record import Leaf
 from jaxlayout.layout.step import Modules
 from jaxlayout.step.hooks import Survey
+from jaxlayout.step.precision import Precision
 
 _PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
 
@@ -62,7 +62,7 @@ class Task:
     ) -> None:
         """`ruled` has the patterns of the modules that a rule matches."""
         self.model, self.streams, self.switches = model, streams, switches
-        self._dtype, self._ruled = train.compute_dtype, ruled
+        self._ruled = ruled
         self.fields = {name: Leaf(name, shape, str(dtype)) for name, (shape, dtype) in fields.items()}
         rows = 1 if train.per_example.enabled else max(1, train.batch_size // train.accumulate)
         self.batch = {
@@ -76,14 +76,11 @@ class Task:
                 "train.per_example cannot train a model with batch statistics, such as BatchNorm's: "
                 "an example taken alone has no batch to take them from. Use LayerNorm or GroupNorm."
             )
+        self.precision = Precision(train, model.adapter.leaves, self.fields)
 
     def cast(self, arrays: Arrays, inputs: bool = False) -> Arrays:
         """Floating parameters, or a batch's floating fields, in `train.compute_dtype`."""
-
-        def wanted(path: str, array: jax.Array) -> bool:
-            return (inputs or path.startswith("params/")) and jnp.issubdtype(array.dtype, jnp.floating)
-
-        return {p: a.astype(self._dtype) if self._dtype and wanted(p, a) else a for p, a in arrays.items()}
+        return self.precision.cast(arrays, inputs)
 
     def loss(
         self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool, hook: Hook | None
