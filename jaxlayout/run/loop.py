@@ -15,6 +15,7 @@ from jaxlayout.errors import UserError, log
 from jaxlayout.run.checkpoints import Checkpoints
 from jaxlayout.run.evaluation import Evaluation
 from jaxlayout.run.feed import Feed, prefetched
+from jaxlayout.run.skips import Skips
 from jaxlayout.run.start import Start
 from jaxlayout.run.stopping import Stop
 from jaxlayout.run.watchers import Watchers
@@ -40,6 +41,7 @@ class Loop:
         self._state, self._step, self._done = start.state, start.step, self.program.counter(start.step)
         self._unread: tuple[int, Arrays] | None = None
         self._diverged: set[int] = set()
+        self._skips = Skips(self.program.blueprint.state.limits_skips)
         if owed and (values := self.evaluate(self._state, self._done)):
             self.watchers.log(self._step, values)
         if update and not self.stop.signal:
@@ -72,8 +74,10 @@ class Loop:
 
     def _read(self, step: int, metrics: Arrays) -> dict[str, Any]:
         """Waits for that step. Gives the values of its line, if it is to have one."""
-        self._check_finite(step, np.isfinite(np.asarray(metrics["loss"])), "The loss is not finite at")
-        self.checkpoints.vouch()
+        finite = np.isfinite(np.asarray(metrics["loss"]))
+        self._check_finite(step, self._skips.excuse(step, metrics, finite), "The loss is not finite at")
+        if finite.any():
+            self.checkpoints.vouch()
         self.checkpoints.poll()
         self.watchers.advance(step)
         if self.has_logged and not evaluates(self._train, step) and not due(step, self._train.log_every):

@@ -20,6 +20,7 @@ from jaxlayout.layout.shardings import sharding
 from jaxlayout.run import identity
 from jaxlayout.run.feed import Feed
 from jaxlayout.run.run_folder import RunFolder
+from jaxlayout.step.optimizer import earlier_optimizer
 from jaxlayout.step.program import Program
 from jaxlayout.step.tuning import is_cpu
 
@@ -130,7 +131,8 @@ def _continue(now: dict[str, Any], program: Program, stored: Stored, resumed: bo
             f"{stored.path} was not written by `jaxlayout train`, so it holds no run to continue. "
             f"To start from its parameters, use init.weights={stored.path} in a new run_dir."
         )
-    arrays = _array_differences(stored, program.abstract_state)
+    wanted = program.resumable({path: array.dtype for path, array in stored.arrays.items()})
+    arrays = _array_differences(stored, wanted)
     essentials = identity.another_run(stored.run, now)
     if arrays or (resumed and essentials):
         way_out = "init.weights" if arrays else "init.checkpoint"
@@ -148,10 +150,11 @@ def _continue(now: dict[str, Any], program: Program, stored: Stored, resumed: bo
     same_keys = [
         f"prng/{name}" for name, stream in now["streams"].items() if stored.run["streams"].get(name) == stream
     ]
-    targets = {p: t for p, t in program.abstract_state.items() if not p.startswith("prng/") or p in same_keys}
+    targets = {p: t for p, t in wanted.items() if not p.startswith("prng/") or p in same_keys}
     state = restore(stored, targets)
     if len(state) < len(program.abstract_state):
         state = _root_keys(program) | state
+    state = program.with_changed_settings(state, earlier_optimizer(stored.run, now["optimizer"]))
     if changes:
         log.warning(
             f"The config differs from that of {stored.path}, which affects results:\n{listed(changes)}"

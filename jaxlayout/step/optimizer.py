@@ -1,7 +1,10 @@
 """The config's optimizer, for a single model or for one member of an ensemble, and its masks."""
 
 import contextlib
+import functools
+import re
 import sys
+import textwrap
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +18,7 @@ from jaxlayout.config.schema import EnsembleConfig
 from jaxlayout.errors import UserError, suggestion
 from jaxlayout.layout.paths import flatten, map_with_path
 from jaxlayout.layout.patterns import check_patterns, matches
+from jaxlayout.step.wrappers import served
 
 _LIBRARIES = {"jaxlayout", "optax", "jax", "jaxlib", "numpy", "chex", *sys.stdlib_module_names}
 
@@ -44,7 +48,7 @@ def mask(
 
 
 @contextlib.contextmanager
-def _settings_at_fault() -> Iterator[None]:
+def _settings_at_fault(node: Mapping[str, Any]) -> Iterator[None]:
     """Where none of the user's code ran, Optax can only have failed on what the config gave it."""
     try:
         yield
@@ -54,32 +58,53 @@ def _settings_at_fault() -> Iterator[None]:
             frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES for frame, _ in frames
         ):
             raise
-        cause = str(error).strip().partition("\n")[0]
+        cause = textwrap.shorten(str(error), 400)
+        quoted = [
+            f"optimizer.{key} is the text '{text}'. A number must not be in quotes."
+            for key, text in _texts(node)
+            if re.fullmatch(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*", text)
+        ]
         raise UserError(
             f"The optimizer cannot run with its settings: {type(error).__name__}: {cause}\n"
-            "Check the values in the optimizer node. A number must not be in quotes."
+            + ("\n".join(quoted) or "Check the values in the optimizer node.")
         ) from None
 
 
-@_settings_at_fault()
+def _texts(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(node, str):
+        yield key[1:], node
+    elif isinstance(node, list | Mapping):
+        for name, item in enumerate(node) if isinstance(node, list) else node.items():
+            yield from _texts(item, f"{key}.{name}")
+
+
 def build_optimizer(node: Mapping[str, Any], ensemble: EnsembleConfig, member: Any) -> Any:
     """`member` may be traced."""
-    try:
-        optimizer = _built(node, ensemble.optimizer, ensemble.size or 1, member, "optimizer")
-    except jax.errors.ConcretizationTypeError:
-        raise UserError(
-            "train.ensemble.optimizer varies a setting that the optimizer needs as a fixed number. "
-            "Take it out, and try its values with --multirun instead."
-        ) from None
-    if not isinstance(optimizer, optax.GradientTransformation | optax.MultiSteps):
-        raise UserError(
-            f"optimizer._target_ returned a {type(optimizer).__name__}, not an Optax transformation."
-        )
+    with _settings_at_fault(node):
+        try:
+            optimizer = _built(node, ensemble.optimizer, ensemble.size or 1, member, "optimizer")
+        except jax.errors.ConcretizationTypeError:
+            raise UserError(
+                "train.ensemble.optimizer varies a setting that the optimizer needs as a fixed number. "
+                "Take it out, and try its values with --multirun instead."
+            ) from None
     if isinstance(optimizer, optax.MultiSteps):
         optimizer = optimizer.gradient_transformation()
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise UserError(
+            f"optimizer._target_ returned a {type(optimizer).__name__}, not an Optax transformation."
+            + " Name a function of your own that calls it, and returns the result." * callable(optimizer)
+        )
     return optax.GradientTransformationExtraArgs(
-        *map(_settings_at_fault(), optax.with_extra_args_support(optimizer))
+        *map(_settings_at_fault(node), served(optax.with_extra_args_support(optimizer)))
     )
+
+
+def earlier_optimizer(run: Mapping[str, Any], node: Mapping[str, Any]) -> Callable[[Any], Any] | None:
+    """Builds a checkpoint's optimizer, unless that would import or pass any name that `node` does not."""
+    if not set(_texts(run["optimizer"])) <= set(_texts(node)):
+        return None
+    return functools.partial(build_optimizer, run["optimizer"], EnsembleConfig(**run["ensemble"] or {}))
 
 
 def _built(node: Any, settings: Any, size: int, member: Any, where: str) -> Any:

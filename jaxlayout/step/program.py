@@ -116,16 +116,28 @@ class Program:
     def all_finite(self) -> Callable[[Arrays], jax.Array]:
         """Whether the trained parameters are, for each member."""
 
-        def finite(_: Any, state: Arrays) -> jax.Array:
-            return jnp.stack([jnp.isfinite(state[path]).all() for path in self.blueprint.state.trained]).all()
+        def finite(state: Arrays) -> jax.Array:
+            return self._members(lambda _, state: self.blueprint.state.is_finite(state), self._fetched(state))
 
-        return self.compile(
-            self._trace(
-                lambda state: self._members(finite, self._fetched(state)),
-                self.replicated,
-                self.abstract_state,
-            )
-        )
+        return self.compile(self._trace(finite, self.replicated, self.abstract_state))
+
+    def resumable(self, dtypes: Mapping[str, str]) -> dict[str, jax.ShapeDtypeStruct]:
+        """The state to restore. A setting may be stored in another type: a rate of 0 is an integer."""
+        settings = [path for path in self.blueprint.state.settings if path in dtypes]
+        return self.abstract_state | {p: self.abstract_state[p].update(dtype=dtypes[p]) for p in settings}
+
+    def with_changed_settings(self, state: Arrays, earlier: Callable[[Any], Any] | None) -> Arrays:
+        """A state that the `earlier` optimizer left, with those of the config's settings that it holds."""
+        kinds = self.blueprint.state
+        if not kinds.settings:
+            return state
+
+        def settings(state: Arrays) -> Arrays:
+            changed = functools.partial(kinds.changed_settings, earlier=earlier)
+            return self._members(changed, self._fetched(state))
+
+        outputs = {path: self.shardings[path] for path in kinds.settings}
+        return state | self.compile(self._trace(settings, outputs, state))(state)
 
     def compile(self, traced: jax.stages.Traced) -> jax.stages.Compiled:
         with self.blueprint.task.switches(self.mesh.abstract_mesh):
@@ -168,10 +180,13 @@ class Program:
 
     def _evaluate(self, state: Arrays, done: jax.Array, first: jax.Array, batch: Arrays) -> Arrays:
         def evaluate(_: Any, state: Arrays) -> Arrays:
-            keys = {name: prng.by_name(key, "eval") for name, key in keys_after(state, done).items()}
+            # The keys are those of step 0 at every step, so that the same weights score the same.
+            keys = {name: prng.by_name(key, "eval") for name, key in keys_after(state, 0).items()}
             if not self.arrangement.step.train.per_example.enabled:
                 keys = prng.keys_at(keys, first)
-            return self.objective.forward(model_arrays(state), batch, keys, False, first).metrics
+            return self.objective.forward(
+                self.blueprint.state.evaluated(state), batch, keys, False, first
+            ).metrics
 
         return self._members(evaluate, self._fetched(state))
 

@@ -1,5 +1,6 @@
 """A run's state: one flat dict of arrays by path, under params/, variables/, optimizer/ and prng/."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays
@@ -15,6 +17,7 @@ from jaxlayout.layout.optimizer_state import optimizer_leaves
 from jaxlayout.layout.paths import flatten, map_with_path, nest
 from jaxlayout.layout.patterns import check_patterns, matches
 from jaxlayout.layout.record import Leaf
+from jaxlayout.step import wrappers
 from jaxlayout.step.task import Task
 
 
@@ -40,6 +43,8 @@ class State:
         self.leaves = [replace(leaf, shape=self.members + leaf.shape) for leaf in leaves]
         arrays = task.arrays | flatten({"optimizer": self._optimizer_state, "prng": task.keys})
         self.dtypes = {path: array.dtype for path, array in arrays.items()}
+        self.settings = [f"optimizer/{path}" for path in wrappers.settings(self._optimizer_state)]
+        self.limits_skips = bool(wrappers.states(self._optimizer_state, optax.ApplyIfFiniteState))
 
     def initial(self, seeds: Arrays, member: Any, batch: Arrays, given: Arrays) -> Arrays:
         """`given` replaces some of the model's arrays, before the optimizer sees them."""
@@ -62,6 +67,34 @@ class State:
     def optimizer_state(self, state: Mapping[str, Any]) -> Any:
         return map_with_path(lambda path, _: state[f"optimizer/{path}"], self._optimizer_state)
 
+    def evaluated(self, state: Arrays) -> Arrays:
+        """The model's arrays as they are to be scored."""
+        weights = wrappers.weights_to_evaluate(
+            self.optimizer_state(state), flatten(self.optimizer_view(state))
+        )
+        return model_arrays(state) | {
+            path: array.astype(state[path].dtype) for path, array in flatten({"params": weights}).items()
+        }
+
+    def changed_settings(self, member: Any, state: Arrays, earlier: Callable[[Any], Any] | None) -> Arrays:
+        """`settings`, afresh where the `earlier` optimizer began with another value, or is not known."""
+
+        def at_start(optimizer: Callable[[Any], Any]) -> Arrays:
+            initial = optimizer(member).init(self.optimizer_view(state))
+            return flatten({"optimizer": wrappers.settings(initial)})
+
+        now, before = at_start(self.optimizer), {}
+        with contextlib.suppress(Exception):  # The user's function may take other arguments by now.
+            before = at_start(earlier) if earlier else {}
+        return {
+            path: jnp.where(value == before.get(path, jnp.nan), state[path].astype(value.dtype), value)
+            for path, value in now.items()
+        }
+
+    def is_finite(self, state: Arrays) -> jax.Array:
+        """Whether the trained parameters are."""
+        return jnp.stack([jnp.isfinite(state[path]).all() for path in self.trained]).all()
+
     def tree(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """The state as a checkpoint holds it, with the optimizer's in Optax's own structure."""
         plain = {path: array for path, array in state.items() if not path.startswith("optimizer/")}
@@ -72,7 +105,7 @@ def model_arrays(state: Arrays) -> Arrays:
     return {path: array for path, array in state.items() if path.startswith(("params/", "variables/"))}
 
 
-def keys_after(state: Arrays, done: jax.Array) -> Arrays:
+def keys_after(state: Arrays, done: Any) -> Arrays:
     """Each stream's key for the update that follows `done` others."""
     roots = {path.removeprefix("prng/"): key for path, key in state.items() if path.startswith("prng/")}
     return prng.keys_at(roots, done)

@@ -8,12 +8,16 @@ import jax.numpy as jnp
 import optax
 
 from jaxlayout.adapters.interface import Arrays
+from jaxlayout.errors import UserError
 from jaxlayout.layout.paths import flatten
+from jaxlayout.step import wrappers
 from jaxlayout.step.gradients import Outcome
 from jaxlayout.step.state import State, model_arrays
 
 SCOPE = "jaxlayout.update"
 """Names the operations that follow the gradient, which is how a plan tells gradients from activations."""
+SKIPPED = "skipped_update"
+"""The metric that is 1 where the optimizer turned the batch down. Only one that can do so has it."""
 
 
 def update(
@@ -29,17 +33,16 @@ def update(
     def loss_at(params: Any) -> jax.Array:
         return gradient(arrays | flatten({"params": params}))[1].metrics["loss"]
 
+    def gradient_at(params: Any, _: int) -> Any:
+        return kinds.optimizer_view(_clipped(gradient(arrays | flatten({"params": params}))[0], clip_norm)[0])
+
     grads, outcome = gradient(arrays)
     metrics, unclipped = dict(outcome.metrics), kinds.optimizer_view(grads)
     if outcome.norms is not None:
         spread: dict[str, Any] = {"min": jnp.min, "median": jnp.median, "max": jnp.max}
         metrics |= {f"example_norm_{name}": take(outcome.norms) for name, take in spread.items()}
     with jax.named_scope(SCOPE):
-        if clip_norm is not None:
-            wide = [grad.astype(jnp.promote_types(grad.dtype, jnp.float32)) for grad in grads.values()]
-            metrics["grad_norm"] = norm = optax.tree.norm(wide)
-            scale = clip_norm / jnp.maximum(norm, clip_norm)
-            grads = {path: (grad * scale).astype(grad.dtype) for path, grad in grads.items()}
+        grads, norm = _clipped(grads, clip_norm)
         params = kinds.optimizer_view(state)
         updates, optimizer_state = kinds.optimizer(member).update(
             kinds.optimizer_view(grads),
@@ -48,11 +51,32 @@ def update(
             value=metrics["loss"],
             grad=unclipped,
             value_fn=loss_at,
+            grad_fn=gradient_at,
         )
         changed = flatten({"params": optax.apply_updates(params, updates), "optimizer": optimizer_state})
-        # A schedule's float32 can promote lower-precision state, which must keep its type.
-        changed = {
-            path: a if a.dtype == state[path].dtype else a.astype(state[path].dtype)
-            for path, a in changed.items()
-        }
-    return state | outcome.variables | changed, metrics
+        changed = {path: _like(state.get(path), path, jnp.asarray(a)) for path, a in changed.items()}
+        variables = outcome.variables
+        if rejections := wrappers.rejections(optimizer_state, metrics["loss"]):
+            # A guard that has given up, or that covers only some of the parameters, has not saved the run.
+            skipped = jnp.stack(rejections).any() & kinds.is_finite(changed)
+            variables = optax.tree.where(skipped, {path: state[path] for path in variables}, variables)
+            metrics[SKIPPED] = skipped.astype(jnp.float32)
+    return state | variables | changed, metrics | norm
+
+
+def _clipped(grads: Arrays, limit: float | None) -> tuple[Arrays, Arrays]:
+    if limit is None:
+        return grads, {}
+    norm = optax.tree.norm([g.astype(jnp.promote_types(g.dtype, jnp.float32)) for g in grads.values()])
+    scale = limit / jnp.maximum(norm, limit)
+    return {path: (grad * scale).astype(grad.dtype) for path, grad in grads.items()}, {"grad_norm": norm}
+
+
+def _like(before: jax.Array | None, path: str, after: jax.Array) -> jax.Array:
+    if before is None or before.shape != after.shape:
+        raise UserError(
+            f"The optimizer's update gives {path} the shape {after.shape}, which it did not start with. "
+            "A compiled step needs `init` to make every array, in the shape that it keeps."
+        )
+    # A schedule's float32 can promote lower-precision state, which must keep its type.
+    return after if after.dtype == before.dtype else after.astype(before.dtype)
