@@ -7,7 +7,7 @@ messages go through the key-value store of `jax.distributed`.
 import itertools
 import json
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
@@ -16,8 +16,13 @@ from jaxlayout.config.parse import plain
 from jaxlayout.config.schema import Config
 from jaxlayout.errors import Damaged, UserError, listed
 
+T = TypeVar("T")
 _PATIENCE_MS = 6 * 3600 * 1000  # For a slow peer. A dead one ends the run through JAX's heartbeat.
 _numbers = itertools.count()
+
+
+class PeerFailed(Exception):
+    """The process that has the exception itself reports it."""
 
 
 def key_value_store() -> Any:
@@ -63,6 +68,27 @@ class Peers:
         if "error" in outcome:
             raise UserError(outcome["error"])
         return outcome["value"]
+
+    def all_or_none(self, job: Callable[[], T]) -> T:
+        """This process's own result or exception, or `PeerFailed`. Cheap enough for every step."""
+        if jax.process_count() == 1:
+            return job()
+        client, key = key_value_store(), f"{self._prefix}/{next(self._rounds)}"
+        try:
+            result = job()
+        except BaseException:
+            client.key_value_set(f"{key}/{jax.process_index()}", "failed")
+            raise
+        finally:
+            self.meet(_PATIENCE_MS // 1000)
+        if client.key_value_dir_get(key):
+            raise PeerFailed("Another process met an exception.")
+        return result
+
+    def meet(self, seconds: int) -> None:
+        """Raises unless every process comes here in time."""
+        if jax.process_count() > 1:
+            key_value_store().wait_at_barrier(self._prefix, 1000 * seconds)
 
 
 def _attempt(job: Callable[[], Any]) -> dict[str, Any]:

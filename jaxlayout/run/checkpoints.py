@@ -18,7 +18,7 @@ class Checkpoints(AbstractContextManager):
     def __init__(
         self, arrangement: Arrangement, run_dir: Path, run: dict[str, Any], config: CheckpointConfig
     ) -> None:
-        self._layout, self._blueprint, self._run_dir = arrangement.layout, arrangement.blueprint, run_dir
+        self._layout, self._blueprint, self.run_dir = arrangement.layout, arrangement.blueprint, run_dir
         self._run, self._keep, self.every = run, config.keep, config.every
         self._saver, self._pool = Saver(), ThreadPoolExecutor(1, thread_name_prefix="jaxlayout-prune")
         self._settling: Future[None] | None = None
@@ -28,7 +28,7 @@ class Checkpoints(AbstractContextManager):
         """Returns once the state may be donated."""
         self.wait()
         self._saver.save(
-            folder.step_path(self._run_dir, step),
+            folder.step_path(self.run_dir, step),
             self._blueprint.state.tree(state),
             layout=self._layout,
             step=step,
@@ -53,7 +53,7 @@ class Checkpoints(AbstractContextManager):
 
     def latest(self) -> int | None:
         self.wait()
-        return max(folder.steps(self._run_dir), default=None)
+        return max(folder.steps(self.run_dir), default=None)
 
     def __exit__(self, *_: object) -> None:
         with self._pool:
@@ -63,4 +63,4 @@ class Checkpoints(AbstractContextManager):
         if saving:
             saving.result()
         if jax.process_index() == 0:
-            folder.prune(self._run_dir, self._keep)
+            folder.prune(self.run_dir, self._keep)

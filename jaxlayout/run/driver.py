@@ -8,7 +8,7 @@ import jax
 from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.format.writer import check_tree
 from jaxlayout.cluster import joining
-from jaxlayout.cluster.agreement import on_first, require_same, require_same_config
+from jaxlayout.cluster.agreement import Peers, on_first, require_same, require_same_config
 from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError
 from jaxlayout.layout.mesh import build_mesh
@@ -16,6 +16,7 @@ from jaxlayout.layout.shardings import as_placed
 from jaxlayout.run import identity, process_settings, reporters
 from jaxlayout.run.checkpoints import Checkpoints
 from jaxlayout.run.evaluation import Evaluation
+from jaxlayout.run.failures import Failure, GuardedProgram
 from jaxlayout.run.feed import training_feed
 from jaxlayout.run.folder_lock import Claim
 from jaxlayout.run.loop import Loop, evaluates
@@ -43,7 +44,7 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
     reporters.check(config.watch, run.path)
 
     with _claimed(run, stop, config.distributed.timeout) as claim, _explaining_memory():
-        program = build_program(config)
+        program = GuardedProgram(build_program(config), failure := Failure())
         blueprint, feed = program.blueprint, training_feed(program)
         evaluation = Evaluation(program, stop.reached)
         examples = {"training": blueprint.data.train.examples, "evaluation": evaluation.examples}
@@ -81,15 +82,16 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
             return run.logged_steps > 0
 
         with (
-            Watchers(reporters.of(config, run, start), work) as watchers,
+            Watchers(reporters.of(config, run, start), work, failure) as watchers,
             Checkpoints(program.arrangement, run.path, described, config.checkpoint) as checkpoints,
         ):
             if not stop.reached():
                 claim.use()
                 has_logged = on_first(begin)
                 loop = Loop(program, feed, evaluation, checkpoints, watchers, stop, has_logged)
-                step = loop.run(update, start, owed)
+                step = loop.run(update, start, owed, config.distributed.timeout)
                 say(f"Saved step {step} in {run.path}.")
+        Peers().all_or_none(failure.throw)
     if stop.signal:
         say(f"Stopped at step {step}. To go on, run the same command with run_dir={run.path}")
         raise Stopped(stop.signal)

@@ -1,5 +1,6 @@
 """Batches onto their devices, read ahead while the devices work."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxlayout.adapters.interface import Arrays
+from jaxlayout.cluster.agreement import Peers
 from jaxlayout.data.batches import Batches
 from jaxlayout.errors import UserError
 from jaxlayout.step.program import Program
@@ -82,15 +84,18 @@ def check_token_ids(fields: Mapping[str, np.ndarray], examples: np.ndarray, voca
 
 
 def prefetched(read: Callable[[Any], T], wanted: Iterable[Any]) -> Generator[T, None, None]:
-    """`map(read, wanted)`, with one thread a little ahead. An exception surfaces at its own item."""
-    pool = ThreadPoolExecutor(1, thread_name_prefix="jaxlayout-feed")
+    """`map(read, wanted)`, with one thread a little ahead.
+
+    An exception surfaces at its own item, on every process, so none launches a step that another cannot.
+    """
+    peers, pool = Peers(), ThreadPoolExecutor(1, thread_name_prefix="jaxlayout-feed")
     ahead: deque[Future[T]] = deque()
     try:
         for item in wanted:
-            ahead.append(pool.submit(read, item))
+            ahead.append(pool.submit(peers.all_or_none, functools.partial(read, item)))
             if len(ahead) > _AHEAD:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(cancel_futures=jax.process_count() == 1)  # Peers wait for each item.

@@ -1,6 +1,7 @@
 """The training loop. It launches step n, and only then waits for the metrics of step n - 1."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxlayout.adapters.interface import Arrays
+from jaxlayout.cluster.agreement import Peers
 from jaxlayout.config.schema import TrainConfig
 from jaxlayout.errors import UserError, log
 from jaxlayout.run.checkpoints import Checkpoints
@@ -35,10 +37,15 @@ class Loop:
     has_logged: bool
     """A run's first step is logged, whatever `train.log_every` is."""
 
-    def run(self, update: Update | None, start: Start, owed: bool) -> int:
-        """Returns the step at which it stopped and saved. `owed` is an evaluation that was cut short."""
+    def run(self, update: Update | None, start: Start, owed: bool, patience: int) -> int:
+        """Returns the step at which it stopped and saved.
+
+        `owed` is an evaluation that was cut short. After an error it waits `patience` seconds for peers.
+        """
         self._train, self._clock = self.program.arrangement.step.train, StepClock(start.step)
         self._state, self._step, self._done = start.state, start.step, self.program.counter(start.step)
+        self._start, self._saved = start.step, start.step if start.resumed else None
+        self._meet_peers = functools.partial(Peers().meet, patience)
         self._unread: tuple[int, Arrays] | None = None
         self._diverged: set[int] = set()
         self._skips = Skips(self.program.blueprint.state.limits_skips)
@@ -52,10 +59,17 @@ class Loop:
         return self._step
 
     def _take_steps(self, update: Update) -> None:
+        def read(done: int) -> Arrays:
+            self.watchers.failure.throw()  # Peers hear of it as they do of a batch that cannot be read.
+            return self.feed.step(done)
+
         steps = range(self._step, self._train.steps)
-        with contextlib.closing(prefetched(self.feed.step, steps)) as batches:
+        with contextlib.closing(prefetched(read, steps)) as batches:
             while self._step < steps.stop and not self.stop.signal:
-                self._state, self._done, metrics = update(self._state, self._done, next(batches))
+                with self._losing_no_step():
+                    if jax.process_count() == 1:
+                        self.watchers.failure.throw()
+                    self._state, self._done, metrics = update(self._state, self._done, next(batches))
                 self._step = step = self._step + 1
                 self._report()
                 saving = step == steps.stop or self.stop.reached() or due(step, self.checkpoints.every)
@@ -88,23 +102,51 @@ class Loop:
     def _pause(self, values: dict[str, Any], saving: bool) -> None:
         """All that needs the state itself, which the next step will use up."""
         step, evaluating = self._step, evaluates(self._train, self._step)
+        pausing = self.watchers.pausing_at(step)
+        begun = values if values or evaluating else None
         jax.block_until_ready(self._done)
         with self._clock.paused():
-            if evaluating:
-                values |= self.evaluate(self._state, self._done)
-            for watcher in self.watchers.pausing_at(step):
-                values |= watcher.pause(step, self._state)
-            if values or evaluating:
-                self.watchers.log(step, values)
+            try:
+                if saving and (pausing or evaluating and self.evaluate.examples):
+                    self._save(begun)  # First, since the user's code may also hang or crash.
+                with self._losing_no_step(begun):
+                    if evaluating:
+                        values |= self.evaluate(self._state, self._done)
+                    for watcher in pausing:
+                        values |= watcher.pause(step, self._state)
+            finally:
+                if values or evaluating:
+                    self.watchers.log(step, values)
             if saving or self.stop.signal:
                 self._save()
 
-    def _save(self) -> None:
+    @contextlib.contextmanager
+    def _losing_no_step(self, begun: dict[str, Any] | None = None) -> Iterator[None]:
+        """Saves on the way out of an exception, unless it took the state with it."""
+        try:
+            yield
+        except BaseException:
+            if self._step > self._start and not any(array.is_deleted() for array in self._state.values()):
+                try:
+                    self._meet_peers()
+                    self._report()
+                    self._save(begun)
+                    self.checkpoints.wait()
+                    log.info(f"Saved step {self._step} in {self.checkpoints.run_dir}, before this error:")
+                except Exception as problem:
+                    log.warning(f"Step {self._step} was not saved after the error below: {problem}")
+            raise
+
+    def _save(self, begun: dict[str, Any] | None = None) -> None:
+        """`begun` holds the values so far of a line that is yet to be logged."""
+        if self._saved == self._step:
+            return
         # A step's loss is taken before its update, so a finite loss does not vouch for the parameters.
         finite = np.asarray(self.program.all_finite(self._state))
         self._check_finite(self._step, finite, "The parameters are not finite after")
-        self.watchers.sync()
+        self.watchers.sync(self._step, begun)
         self.checkpoints.save(self._state, self._step)
+        self._saved = self._step
 
     def _check_finite(self, step: int, finite: np.ndarray, problem: str) -> None:
         if not finite.any():

@@ -72,13 +72,18 @@ def summary(arrangement: Arrangement) -> str:
 
 
 class MetricsFile(Watcher):
+    essential = True
+
     def __init__(self, run: RunFolder, written_until: int) -> None:
         self._run, self._written_until = run, written_until
 
     def log(self, line: Line, rates: Mapping[str, float]) -> None:
         (self._run.amend if line["step"] <= self._written_until else self._run.log)(line)
 
-    def sync(self) -> None:
+    def sync(self, begun: Line | None) -> None:
+        if begun:
+            self.log(begun, {})
+            self._written_until = begun["step"]
         self._run.sync()
 
     def close(self) -> None:
@@ -136,6 +141,7 @@ class TensorBoard(Watcher):
     def __init__(self, folder: Path, valid_until: int) -> None:
         self._folder, self._valid_until, self._flushed_at = folder, valid_until, 0.0
         self._writer: Any = None
+        self._begun: Line = {}
 
     def open(self) -> None:
         from tensorboardX.event_file_writer import EventsWriter
@@ -148,12 +154,16 @@ class TensorBoard(Watcher):
         self._write(self._valid_until + 1, session_log={"status": SessionLog.START})
 
     def log(self, line: Line, rates: Mapping[str, float]) -> None:
-        values = [{"tag": name, "simple_value": value} for name, value in _scalars({**line, **rates}).items()]
-        self._write(line["step"], summary={"value": values})
+        written = self._begun if self._begun.get("step") == line["step"] else {}
+        new = _scalars({name: value for name, value in {**line, **rates}.items() if name not in written})
+        self._write(line["step"], summary={"value": [{"tag": k, "simple_value": v} for k, v in new.items()]})
         if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
-            self.sync()
+            self.sync(None)
 
-    def sync(self) -> None:
+    def sync(self, begun: Line | None) -> None:
+        if begun:
+            self.log(begun, {})
+            self._begun = begun
         with filesystem.writing(self._folder):
             self._writer.flush()
         self._flushed_at = time.monotonic()

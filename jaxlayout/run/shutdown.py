@@ -81,6 +81,10 @@ class _Supervisor:
 
     def fail(self, error: BaseException) -> NoReturn:
         """JAX's own exit would wait for peers that are waiting for this process."""
+        from jaxlayout.cluster.agreement import PeerFailed
+
+        if isinstance(error, PeerFailed):
+            self._listeners[-1].join()  # It leaves with that peer's message and status.
         status, text, cause = 1, "".join(traceback.format_exception(error)).rstrip(), repr(error)
         if isinstance(error, UserError):
             status, text, cause = 2, f"error: {error}", str(error)

@@ -2,13 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.layout.record import Leaf
+from jaxlayout.run.failures import Failure
 
 Line = dict[str, Any]
 """A step's metrics, as metrics.jsonl holds them."""
@@ -16,6 +17,9 @@ Line = dict[str, Any]
 
 class Watcher:
     """Overrides what it needs. One that pauses the run must be made on every process."""
+
+    essential = False
+    """Its exceptions stop the run at once. Those of the others stop it after a save."""
 
     def open(self) -> None:
         """The run goes ahead, so its folder may be written. Called on process 0."""
@@ -33,8 +37,8 @@ class Watcher:
     def log(self, line: Line, rates: Mapping[str, float]) -> None:
         """An evaluation that a resume makes up for comes as a second line of its step."""
 
-    def sync(self) -> None:
-        """A save follows, and no checkpoint should outlast what was logged before it."""
+    def sync(self, begun: Line | None) -> None:
+        """A save follows, which must not outlast the lines before it. `begun` is yet to be logged whole."""
 
     def close(self) -> None:
         """The run is over, however it ended, and even if it was never opened."""
@@ -43,11 +47,14 @@ class Watcher:
 class Watchers(contextlib.ExitStack):
     """Tells each watcher in turn, and closes them all."""
 
-    def __init__(self, watchers: Iterable[Watcher], work: Mapping[str, float]) -> None:
+    def __init__(self, watchers: Iterable[Watcher], work: Mapping[str, float], failure: Failure) -> None:
         super().__init__()
-        self._work = work
+        self._work, self.failure = work, failure
+        self._all: list[Watcher] = []
         with contextlib.ExitStack() as made:
-            self._all = [made.enter_context(contextlib.closing(watcher)) for watcher in watchers]
+            for watcher in watchers:
+                self._all.append(watcher)
+                made.callback(self._tell, watcher, watcher.close)
             self.push(made.pop_all())
 
     def open(self) -> None:
@@ -56,7 +63,7 @@ class Watchers(contextlib.ExitStack):
 
     def advance(self, step: int) -> None:
         for watcher in self._all:
-            watcher.advance(step)
+            self._tell(watcher, watcher.advance, step)
 
     def pausing_at(self, step: int) -> list[Watcher]:
         return [watcher for watcher in self._all if watcher.pauses_at(step)]
@@ -66,11 +73,15 @@ class Watchers(contextlib.ExitStack):
         seconds = line.get("seconds_per_step")
         rates = {name: amount / seconds for name, amount in self._work.items()} if seconds else {}
         for watcher in self._all:
-            watcher.log(line, rates)
+            self._tell(watcher, watcher.log, line, rates)
 
-    def sync(self) -> None:
+    def sync(self, step: int, begun: Mapping[str, Any] | None) -> None:
         for watcher in self._all:
-            watcher.sync()
+            self._tell(watcher, watcher.sync, None if begun is None else metrics_line(step, begun))
+
+    def _tell(self, watcher: Watcher, method: Callable[..., None], *arguments: Any) -> None:
+        with contextlib.nullcontext() if watcher.essential else self.failure.held():
+            method(*arguments)
 
 
 def metrics_line(step: int, metrics: Mapping[str, Any]) -> Line:

@@ -195,3 +195,22 @@ def test_sigterm_to_one_process_during_start_up(tmp_path):
         job.processes[1].terminate()
         job.expect(143, 143)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("culprit", "overrides", "saved"),
+    [
+        pytest.param(1, probes.breaks("train", after=1 + 4 * 8 + 5, process=1), [3], marks=pytest.mark.core),
+        (1, probes.breaks("eval", after=10, process=1), [6]),
+        (0, ["+watch.trackers.bad={_target_: tests.run.probes.Breaking, at: 2}"], range(2, 7)),
+    ],
+)
+def test_an_exception_on_one_process_costs_no_step(tmp_path, assert_undisturbed, culprit, overrides, saved):
+    with Job.of(2, *TRAIN, *RUN, "checkpoint.every=1000", *overrides, f"run_dir={tmp_path}") as job:
+        job.expect(1, 1)
+        assert "probes.py" in job.output(culprit) and "Traceback" not in job.output(1 - culprit), str(job)
+        assert re.search(f"error: Process {culprit}: OSError.*broke", job.output(1 - culprit))
+    (step,) = folder.steps(tmp_path)
+    assert step in saved
+    runs.run(tmp_path, *RUN)
+    assert_undisturbed(tmp_path)

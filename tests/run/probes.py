@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from jax.experimental import io_callback
 
 from tests.samples import regression
 
@@ -54,6 +55,54 @@ def hooked(split, **sizes):
             hooks.pop("eval", lambda: None)()
 
     return Items(regression.data(split, **sizes), on_read)
+
+
+def failing(split, broken, after, process=0, **sizes):
+    """Raises once in the `broken` split, on that process, after so many reads."""
+
+    def read(index):
+        reads.append(index)
+        if split == broken and len(reads) == after and jax.process_index() == process:
+            raise OSError("the source broke")
+
+    reads = []
+    return Items(regression.data(split, **sizes), read)
+
+
+def breaks(split, after, process=0):
+    return [data("failing"), f"+data.broken={split}", f"+data.after={after}", f"+data.process={process}"]
+
+
+def schedule(kind):
+    """A constant rate, which calls back into Python at each step."""
+
+    def call(count):
+        hooks.pop(f"count {count}", lambda: None)()
+        return np.float32(0.1)
+
+    def rate(count):
+        if kind == "debug":
+            jax.debug.callback(call, count)
+            return 0.1
+        return {"pure": jax.pure_callback, "io": io_callback}[kind](call, np.float32(0), count)
+
+    return jax.jit(rate)
+
+
+def calling_back(model, batch, *, keys, train):
+    value, metrics = regression.loss(model, batch, keys=keys, train=train)
+    if not train:
+        jax.debug.callback(lambda _: hooks.pop("eval", lambda: None)(), value)
+    return value, metrics
+
+
+class Breaking:
+    def __init__(self, at):
+        self._at = at
+
+    def log(self, values, step):
+        if step == self._at:
+            raise OSError("the tracker broke")
 
 
 def after_a_pool(split, **sizes):
