@@ -52,6 +52,11 @@ def start_and_compile(
     times kernels on the device, and peers should compile in one order.
     """
     if start := _resume(program, run_dir, now):
+        if source := init.checkpoint or init.weights:
+            log.warning(
+                f"init.{'checkpoint' if init.checkpoint else 'weights'} is ignored, since {run_dir} has a "
+                f"checkpoint, of step {start.step}, to go on from. To start from {source}, use a new run_dir."
+            )
         return start, None
     if init.checkpoint:
         return _continue(now, program, _opened(init.checkpoint), resumed=False), None
