@@ -62,10 +62,11 @@ def say(text: str) -> None:
 
 def summary(arrangement: Arrangement) -> str:
     layout, source = arrangement.layout, arrangement.blueprint.data.source
-    count = sum(math.prod(array.shape) for array in layout.arrays.values() if array.group == "params")
+    sizes = {path: math.prod(array.shape) for path, array in layout.arrays.items() if array.group == "params"}
+    count, trained = sum(sizes.values()), sum(sizes[path] for path in arrangement.blueprint.state.trained)
     axes = format_mesh(layout.mesh) or "one device"
     held = format_bytes(sum(layout.bytes_per_device().values()))
-    lines = [f"{count:,} parameters on {axes}, with {held} of state a device."]
+    lines = [f"{count:,} parameters, {trained:,} of them trained, on {axes}, with {held} of state a device."]
     if type(source).__module__.startswith("jaxlayout.") and getattr(source, "summary", None):
         lines.append(source.summary)
     return "\n".join(lines)
@@ -113,8 +114,13 @@ class Terminal(Watcher):
             self._bar.update(self._task, completed=step)
 
     def log(self, line: Line, rates: Mapping[str, float]) -> None:
-        trained = [f"loss {_number(line['loss'])}"] if "loss" in line else []
-        evaluated = [f"{name} {_number(value)}" for name, value in line.items() if name.startswith("eval_")]
+        shown = {
+            name: f"{name} {_number(value)}"
+            for name, value in line.items()
+            if name not in ("step", "weight", "seconds_per_step") and not isinstance(value, list)
+        }
+        trained = [text for name, text in shown.items() if not name.startswith("eval_")]
+        evaluated = [text for name, text in shown.items() if name.startswith("eval_")]
         speed = []
         if rates:
             left = datetime.timedelta(seconds=round(line["seconds_per_step"] * (self._steps - line["step"])))

@@ -13,6 +13,7 @@ from jaxlayout.step.program import Program
 from tests import runs
 from tests.cluster.launch import RECIPE
 from tests.run import probes
+from tests.samples import regression
 
 TRACKED = "+watch.trackers.probe={_target_: tests.run.probes.Tracker, name: mine}"
 
@@ -21,6 +22,7 @@ def test_tensorboard_reads_each_step_once_after_a_resume(tmp_path):
     pytest.importorskip("tensorboardX")
     reader = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_accumulator")
     overrides = ("model.layers=1", "watch.tensorboard=true", "checkpoint.every=2", "train.ensemble.size=2")
+    overrides += ("data.eval_examples=16",)
     runs.run(tmp_path, *overrides)
     shutil.rmtree(tmp_path / "checkpoints" / "4")
     lines = runs.run(tmp_path, *overrides, "train.steps=5")
@@ -33,6 +35,7 @@ def test_tensorboard_reads_each_step_once_after_a_resume(tmp_path):
     assert series("member_loss/1") == [
         (line["step"], pytest.approx(line["member_loss"][1])) for line in lines
     ]
+    assert series("eval_loss") == [(5, pytest.approx(lines[-1]["eval_loss"]))]
     assert [step for step, _ in series("examples_per_second")] == [1, 2, 3, 4, 5]
 
 
@@ -93,3 +96,17 @@ def test_mistakes(tmp_path, override, message):
     with pytest.raises(UserError, match=message):
         runs.run(tmp_path / "run", "model.layers=1", override)
     assert not (tmp_path / "run").exists()
+
+
+def measured_loss(model, batch, *, keys, train):
+    value, metrics = regression.loss(model, batch, keys=keys, train=train)
+    return value, metrics | {"twice": 2 * value}
+
+
+def test_the_terminal_shows_a_loss_s_own_metrics_and_what_is_trained(tmp_path, capsys):
+    own = (f"loss._target_={__name__}.measured_loss", "train.freeze=[**/up/*]", "data.eval_examples=16")
+    first, last = runs.run(tmp_path, "model.layers=1", "train.steps=2", *own)
+    shown = capsys.readouterr().out
+    assert f"{2 * 32 * 128 + 128 + 32:,} parameters, {128 * 32 + 32:,} of them trained" in shown
+    assert f"step 1/2  loss {first['loss']:.4f}  twice {first['twice']:.4f}  " in shown
+    assert f"twice {last['twice']:.4f}  eval_loss {last['eval_loss']:.4f}  eval_twice" in shown
