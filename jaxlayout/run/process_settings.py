@@ -1,28 +1,61 @@
 """Where a process's defaults are slow: compiling anew at each start, and memory on CPU."""
 
+import contextlib
 import ctypes
 import os
 import platform
+import uuid
 
 import jax
 
+from jaxlayout.checkpoint import filesystem
+from jaxlayout.cluster.agreement import Peers, on_first
 from jaxlayout.data.cache import cache_folder
+from jaxlayout.errors import log
 
 _MAX_BYTES = 2 << 30
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4
 
 
 def keep_compiled_programs() -> None:
-    """A folder that the user has given JAX, and its settings, are left as they are."""
-    if jax.config.jax_compilation_cache_dir is not None:
-        return
-    folder = cache_folder() / "compiled"
-    if os.access(next(path for path in (folder, *folder.parents) if path.exists()), os.W_OK):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
+    """A folder that the user has given JAX keeps its settings. Call this once the processes have joined."""
+    given, together = jax.config.jax_compilation_cache_dir, jax.distributed.is_initialized()
+    default = cache_folder() / ("compiled-together" if together else "compiled")
+    if together and not _is_shared(str(given or default)):
+        # Only process 0 writes entries. If it alone found one, the others would wait for its autotuning.
+        if jax.config.jax_enable_compilation_cache:
+            log.warning(
+                f"Not every process sees {given or default}, so each start compiles anew. To keep compiled "
+                "programs, set JAX_COMPILATION_CACHE_DIR to a folder that they share."
+            )
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif given is None and os.access(next(p for p in (default, *default.parents) if p.exists()), os.W_OK):
+        jax.config.update("jax_compilation_cache_dir", str(default))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        if not together:  # Under a limit JAX locks the folder to read, and a late lock is a miss.
+            jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
 
 
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4
+def _is_shared(cache: str) -> bool:
+    """Whether every process has its cache on, and finds there a file that process 0 writes."""
+    probe = filesystem.as_path(cache) / on_first(lambda: f".probe-{uuid.uuid4().hex}")
+    enabled = jax.config.jax_enable_compilation_cache
+
+    def write() -> None:
+        with contextlib.suppress(OSError):
+            probe.parent.mkdir(parents=True, exist_ok=True)
+            probe.write_text("")
+
+    def sees() -> bool:
+        with contextlib.suppress(OSError):
+            return enabled and probe.exists()
+        return False
+
+    on_first(lambda: enabled and write())
+    shared = Peers().together(sees, all)
+    with contextlib.suppress(OSError):
+        probe.unlink()
+    return shared
 
 
 def run_steps_inline() -> None:

@@ -169,7 +169,7 @@ def test_a_dead_peer_ends_a_process_that_waits_for_nothing(tmp_path):
         for number, command in enumerate([TRAIN, ("-m", "jaxlayout", "train", RECIPE)]):
             job.start(*command, *overrides, *keys(port, 2, number), JAXLAYOUT_CACHE=str(tmp_path / "cache"))
         job.until(lambda: "paused" in job.output())
-        assert not list(tmp_path.glob("cache/compiled/*"))
+        assert not list(tmp_path.glob("cache/compiled*/*"))
         job.processes[1].kill()
         assert job.processes[0].wait(timeout=60) != 0  # JAX's own default would take 100 s.
 
