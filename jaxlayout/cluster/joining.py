@@ -1,5 +1,6 @@
 """Joins the processes of a run through `jax.distributed`."""
 
+import os
 import re
 import socket
 import threading
@@ -7,6 +8,7 @@ from concurrent.futures import Future
 
 import jax
 
+from jaxlayout.cluster.gpus import own_gpus
 from jaxlayout.config.schema import DistributedConfig
 from jaxlayout.errors import UserError, log
 from jaxlayout.layout.mesh import simulate_devices
@@ -66,6 +68,7 @@ def _check_keys(config: DistributedConfig) -> None:
 
 def _initialize(config: DistributedConfig) -> None:
     local = config.coordinator and config.coordinator.rpartition(":")[0] in _LOOPBACK
+    local_gpus = own_gpus(os.environ) if config.cluster else None
     joined: Future[None] = Future()
 
     def connect() -> None:
@@ -74,6 +77,7 @@ def _initialize(config: DistributedConfig) -> None:
                 config.coordinator,
                 config.processes,
                 config.process_id,
+                local_device_ids=local_gpus,
                 # JAX finds Kubernetes only by trying each kind that it knows.
                 cluster_detection_method=None if config.cluster == "k8s" else config.cluster or "deactivate",
                 # At its own deadline JAX aborts the process, so ours comes first.

@@ -1,5 +1,6 @@
 """What JAX is asked for. Nothing here opens a connection."""
 
+import os
 import socket
 
 import jax
@@ -7,6 +8,7 @@ import pytest
 
 from jaxlayout.cluster import joining
 from jaxlayout.config.compose import load_config
+from jaxlayout.config.schema import DistributedConfig
 from jaxlayout.errors import UserError
 from jaxlayout.run.check import check
 from tests import runs
@@ -75,3 +77,34 @@ def test_a_port_that_is_taken():
 def test_check_refuses_several_processes():
     with pytest.raises(UserError, match="runs in one process"):
         check(load_config(runs.REGRESSION, keys(1234, 2, 0)))
+
+
+EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+
+
+def slurm(rank, tasks, **more):
+    return {"SLURM_LOCALID": str(rank), "SLURM_STEP_TASKS_PER_NODE": tasks} | more
+
+
+@pytest.mark.parametrize(
+    ("variables", "gpus"),
+    [
+        (slurm(0, "1(x4)", **EIGHT), list(range(8))),
+        (slurm(0, "1(x4)"), []),  # JAX then restricts nothing.
+        ({"SLURM_LOCALID": "0", "SLURM_NTASKS": "4", "SLURM_NNODES": "4", "SLURM_GPUS_ON_NODE": "2"}, [0, 1]),
+        (slurm(5, "8(x2),6", **EIGHT), [5]),
+        (slurm(1, "2(x12)", **EIGHT), [4, 5, 6, 7]),
+        (slurm(2, "3", **EIGHT), [4, 5]),
+        (slurm(5, "8", CUDA_VISIBLE_DEVICES="5"), [0]),
+        (slurm(1, "2", CUDA_VISIBLE_DEVICES="4,5,6,7", SLURM_GPUS_PER_TASK="h100:4"), [0, 1, 2, 3]),
+        (slurm(3, "8"), None),
+        (slurm(0, "1", JAX_LOCAL_DEVICE_IDS="2", **EIGHT), None),
+        (slurm(0, "1", OMPI_COMM_WORLD_LOCAL_RANK="3", OMPI_COMM_WORLD_LOCAL_SIZE="4", **EIGHT), [6, 7]),
+        ({"MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "1"}, []),
+    ],
+)
+def test_a_node_s_tasks_share_out_all_its_gpus(asked, monkeypatch, caplog, variables, gpus):
+    monkeypatch.setattr(os, "environ", variables)
+    joining.join(DistributedConfig(cluster="slurm"))
+    assert asked[0][1]["local_device_ids"] == gpus
+    assert ("leave 2 of this node's 8 GPUs idle" in caplog.text) == (gpus == [4, 5])
