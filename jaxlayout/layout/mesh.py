@@ -1,6 +1,7 @@
 """Axis sizes from a config, and a device mesh from those."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -78,16 +79,27 @@ def build_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> "Mes
     devices = find_devices(config) if devices is None else devices
     sizes = axis_sizes(config, len(devices))
     slow = [config.dcn.get(axis, 1) for axis in sizes]
+    slices = Counter(getattr(device, "slice_index", 0) for device in devices)
     if math.prod(slow) == 1:
+        if len(slices) > 1 and devices[0].platform == "tpu":
+            crossing = next((axis for axis, size in sizes.items() if size % len(slices) == 0), "data")
+            raise UserError(
+                f"These devices are {len(slices)} TPU slices. Say which axis crosses them, such as "
+                f"+mesh.dcn.{crossing}={len(slices)}."
+            )
         grid = mesh_utils.create_device_mesh(list(sizes.values()), devices, allow_split_physical_axes=True)
     else:
-        slices = {getattr(device, "slice_index", 0) for device in devices}
         by_process = len(slices) != math.prod(slow)
-        processes = {device.process_index for device in devices}
+        processes = Counter(device.process_index for device in devices)
         if by_process and len(processes) != math.prod(slow):
             raise UserError(
                 f"mesh.dcn's factors multiply to {math.prod(slow)}, but there are {len(slices)} slice(s) "
                 f"and {len(processes)} process(es). Make the product equal one of those."
+            )
+        if len(counts := set((processes if by_process else slices).values())) > 1:
+            raise UserError(
+                f"mesh.dcn needs parts of one size, but the {'processes' if by_process else 'slices'} have "
+                f"from {min(counts)} to {max(counts)} devices. Give each as many."
             )
         fast = [size // factor for size, factor in zip(sizes.values(), slow, strict=True)]
         grid = mesh_utils.create_hybrid_device_mesh(

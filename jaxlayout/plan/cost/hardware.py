@@ -59,10 +59,17 @@ class Hardware:
                 f"devices of {self.name}. Make the product the number of slices or hosts."
             )
         size, domain = self.devices // parts, self.domain or self.devices
+        hosts = -(-self.devices // domain)
+        # TPUs come in slices of many sizes. Other devices come in hosts, with a process a host or a device.
+        if self.domain and not self.torus and parts not in (1, hosts, self.devices):
+            raise UserError(
+                f"mesh.dcn's factors multiply to {parts}, but {self.name} is {hosts} host(s) of {domain} "
+                f"devices. Make the product {hosts}, or {self.devices} with a process for each device."
+            )
         if self.torus and size > domain:
             raise UserError(
                 f"{self.name} is {self.devices} chips, but a slice holds at most {domain}. "
-                f"Say which axis crosses slices, such as +mesh.dcn.data={-(-self.devices // domain)}."
+                f"Say which axis crosses slices, such as +mesh.dcn.data={hosts}."
             )
         if min(size, domain) < self.devices and self.network_bandwidth is None:
             raise UserError(f"{self.name} spans several hosts or slices. Give it a network_bandwidth.")
