@@ -23,7 +23,7 @@ from jaxlayout.run.stopping import Stop
 from jaxlayout.run.watchers import Watchers
 from jaxlayout.step.program import Program
 
-Update = Callable[[Arrays, jax.Array, Arrays], tuple[Arrays, jax.Array, Arrays]]
+Update = Callable[[Arrays, jax.Array, Arrays], tuple[Arrays, jax.Array, dict[str, Any]]]
 
 
 @dataclass

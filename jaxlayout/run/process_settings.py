@@ -51,7 +51,7 @@ def _is_shared(cache: str) -> bool:
             return enabled and probe.exists()
         return False
 
-    on_first(lambda: enabled and write())
+    on_first(lambda: write() if enabled else None)
     shared = Peers().together(sees, all)
     with contextlib.suppress(OSError):
         probe.unlink()
