@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxlayout.cluster.agreement import Peers
 from jaxlayout.step.program import Program
-from jaxlayout.trace.replay import every
+from jaxlayout.trace.graph import equations
 
 
 class Failure:
@@ -43,7 +43,9 @@ class GuardedProgram(Program):
 
     def compile(self, traced: jax.stages.Traced) -> Any:
         calls = [
-            (eqn.params, eqn.params["callback"]) for eqn in every(traced.jaxpr) if "callback" in eqn.params
+            (eqn.params, eqn.params["callback"])
+            for eqn in equations(traced.jaxpr)
+            if "callback" in eqn.params
         ]
         spoilt = Failure()  # A callback whose results are made up spoils the function's own.
         try:

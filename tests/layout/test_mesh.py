@@ -8,7 +8,7 @@ import pytest
 from jaxlayout.config.schema import MeshConfig
 from jaxlayout.errors import UserError
 from jaxlayout.layout.mesh import build_mesh
-from jaxlayout.plan.hardware import load_hardware
+from jaxlayout.plan.cost.hardware import load_hardware
 
 pytestmark = pytest.mark.core
 

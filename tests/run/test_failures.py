@@ -3,9 +3,9 @@
 import traceback
 
 import pytest
-from jaxlayout.checkpoint.comparison import diff
 
 from jaxlayout.checkpoint import folder
+from jaxlayout.checkpoint.tools.diff import diff
 from jaxlayout.errors import UserError
 from tests import runs
 from tests.run import probes
