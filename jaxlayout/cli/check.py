@@ -1,33 +1,64 @@
 """Take one step under the layout and one on a single device, and compare them."""
 
 import argparse
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from jaxlayout.config.compose import load_config
 from jaxlayout.errors import log, printable
 from jaxlayout.layout.mesh import format_mesh
+from jaxlayout.run.shutdown import supervised
+
+if TYPE_CHECKING:
+    from jaxlayout.run.check import Comparison
+    from jaxlayout.run.differences import Errors
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="jaxlayout check", description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="+recipe=NAME OVERRIDES")
-    config = load_config(overrides=parser.parse_args(argv).overrides)
+    parser.add_argument(
+        "--fsdp", action="store_true", help="compare with plain FSDP, as for a model too large for one device"
+    )
+    options = parser.parse_intermixed_args(argv)
+    config = load_config(overrides=options.overrides)
 
-    from jaxlayout.run.check import GRADIENT_TOLERANCE, LOSS_TOLERANCE, check
+    # Without supervision, a process that fails would leave its peers waiting in a collective.
+    with supervised(config) if config.distributed.given else contextlib.nullcontext():
+        import jax
 
-    found = check(config)
-    axes = format_mesh(found.mesh)
-    if not axes:
+        from jaxlayout.run.check import check
+
+        found = check(config, options.fsdp)
+    if not format_mesh(found.mesh):
         log.warning("The mesh is one device, so no split is put to the test. Add mesh.simulate=8.")
-    same_start = found.arrays - len(found.different_at_start)
-    right = len(found.gradient_errors) - len(found.wrong_gradients)
-    lines = [
-        f"initial values: {same_start} of {found.arrays} arrays have the same bits",
-        *(f"  {path} differs" for path in found.different_at_start),
-        f"loss: relative error {found.loss_error:.1e} (tolerance {LOSS_TOLERANCE:.0e})",
-        f"gradients: {right} of {len(found.gradient_errors)} agree; largest relative error "
-        f"{max(found.gradient_errors.values()):.1e} (tolerance {GRADIENT_TOLERANCE:.0e})",
-        *(f"  {path} differs by {error:.1e}" for path, error in found.wrong_gradients.items()),
-        f"The step on {axes or 'this mesh'} {'matches' if found.same else 'does NOT match'} one device's.",
-    ]
-    print(printable("\n".join(lines)))
+    if jax.process_index() == 0:
+        print(printable("\n".join(_report(found))))
     return 0 if found.same else 1
+
+
+def _report(found: "Comparison") -> Iterator[str]:
+    same_start = found.arrays - len(found.different_at_start)
+    yield f"initial values: {same_start} of {found.arrays} arrays have the same bits"
+    yield from (f"  {path} differs" for path in found.different_at_start)
+    for number, (form, errors) in enumerate(found.steps.items()):
+        yield f"In {form}:"
+        yield from ("  " * bool(number) + line for line in _step_lines(errors))
+    yield from (f"Not proved: {what}." for what in found.unproved)
+    verdict = "matches" if found.same else "does NOT match"
+    yield f"The step on {format_mesh(found.mesh) or 'this mesh'} {verdict} {found.reference}'s."
+
+
+def _step_lines(errors: "Errors") -> Iterator[str]:
+    count = len(errors.gradients)
+    worst = max(errors.gradients.values(), key=lambda error: (not error.within, error.relative))
+    yield f"loss: relative error {errors.loss.relative:.1e} (tolerance {errors.loss.tolerance:.0e})"
+    yield (
+        f"gradients: {count - len(errors.wrong)} of {count} agree; largest relative error "
+        f"{worst.relative:.1e} (tolerance {worst.tolerance:.0e})"
+    )
+    yield from (f"  {path} differs by {error.relative:.1e}" for path, error in errors.wrong.items())
+    if errors.drowned:
+        more = f" and {len(errors.drowned) - 1} more" * (len(errors.drowned) > 1)
+        yield f"  not proved, since rounding would hide a fault: {errors.drowned[0]}{more}"

@@ -1,114 +1,280 @@
-"""Proves a layout: one step under it and one on a single device, compared array by array."""
+"""Proves a layout: the first step of the run as it is launched, against one that trusts far less."""
 
+import contextlib
+import copy
+import functools
+import itertools
 import math
 import os
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import AxisType, Mesh
 
-from jaxlayout.config.schema import Config, InitConfig, LayoutConfig, MeshConfig
-from jaxlayout.errors import UserError, log
+from jaxlayout.adapters.interface import Arrays
+from jaxlayout.cluster import joining
+from jaxlayout.cluster.agreement import Peers, require_same_config
+from jaxlayout.config.schema import Axes, Config, InitConfig, LayoutConfig, Patterns, Rule, TrainConfig
+from jaxlayout.errors import UserError
 from jaxlayout.layout.mesh import build_mesh
-from jaxlayout.run.driver import build_program, training_feed
+from jaxlayout.run import differences
+from jaxlayout.run.differences import Errors, Results
+from jaxlayout.run.feed import training_feed
+from jaxlayout.run.kernels import cudnn_on_cpu, plain_kernels
 from jaxlayout.run.start import initial_state
 from jaxlayout.sizes import format_bytes
+from jaxlayout.step.blueprint import Blueprint, require_nodes
 from jaxlayout.step.placement import arrange
 from jaxlayout.step.program import Program
+from jaxlayout.step.tuning import Tuning, is_cpu
 
-LOSS_TOLERANCE = 1e-5
-GRADIENT_TOLERANCE = 1e-4
-"""Of an array's largest entry: the order of a float32 sum changes with the mesh."""
-_NOISE = 1e-3
-"""Gradients below this share of the model's largest are rounding, as an attention key's bias has."""
+_EXACT = "float32"
+_BATCHES = 3
+_NARROW = ("bfloat16", "float16")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Comparison:
     mesh: dict[str, int]
+    reference: str
     arrays: int
-    loss_error: float
-    gradient_errors: dict[str, float]
-    different_at_start: list[str] = field(default_factory=list)
-
-    @property
-    def wrong_gradients(self) -> dict[str, float]:
-        return {
-            path: error for path, error in self.gradient_errors.items() if not error <= GRADIENT_TOLERANCE
-        }
+    different_at_start: list[str]
+    steps: dict[str, Errors]
+    """By the form of the step. The first is in float32 with plain kernels, where that fits."""
+    unproved: list[str]
 
     @property
     def same(self) -> bool:
-        return self.loss_error <= LOSS_TOLERANCE and not self.different_at_start and not self.wrong_gradients
+        return not self.different_at_start and all(errors.same for errors in self.steps.values())
 
 
-def check(config: Config) -> Comparison:
-    if config.distributed.given:
-        raise UserError(
-            "check compares with a single device, so it runs in one process. Leave out `distributed`, "
-            "and try a mesh that spans hosts on virtual devices with mesh.simulate=N."
+@dataclass(frozen=True)
+class _Form:
+    """One way to compile the step."""
+
+    name: str
+    program: Program
+    kernels: Callable[[], contextlib.AbstractContextManager[None]] = plain_kernels
+    exact: bool = True
+
+    def compile(self) -> jax.stages.Compiled:
+        program = copy.copy(self.program)
+        program.abstract_state = _without_optimizer(program.abstract_state)
+        with self.kernels():
+            return program.compile_gradient()
+
+
+class _Reference:
+    """The plain step, in float32 and in the launched precision. It keeps one batch's results."""
+
+    def __init__(
+        self, form: _Form, compiled: jax.stages.Compiled, launched: Program, init: InitConfig
+    ) -> None:
+        self.name, self._program, self._compiled = form.name, form.program, compiled
+        self._rounding = _rearranged(launched, form.program.mesh, form.program.arrangement.step.rules)
+        self.state = _start(form.program, init)
+        self._kept: dict[tuple[int, bool], Results] = {}
+
+    def errors(self, found: Results, batch: int, exact: bool) -> Errors:
+        if exact:
+            return differences.exactly(found, self._results(batch, True))
+        dtype = self._rounding.arrangement.step.train.compute_dtype or _EXACT
+        return differences.within_rounding(
+            found, self._results(batch, False), self._results(batch, True), dtype
         )
-    if config.train.compute_dtype not in (None, "float32"):
-        log.warning(f"Checking without {config.train.compute_dtype}, whose rounding would hide a fault.")
-    config = replace(config, train=replace(config.train, matmul_precision="highest", compute_dtype=None))
-    sharded = build_program(config)
-    sharded.blueprint.task.modules  # noqa: B018  (the first trace fills the model's caches, so it has no mesh)
-    alone = MeshConfig(dict.fromkeys(config.mesh.axes, 1))
-    # The reference has no rules, so that remat and host memory are put to the test as well.
-    rules = LayoutConfig(batch=config.layout.batch, logical=config.layout.logical)
-    device = sharded.mesh.local_devices[0]
-    single = Program(arrange(sharded.blueprint, alone.axes, rules, config.train), build_mesh(alone, [device]))
-    state_bytes = sum(single.arrangement.layout.bytes_per_device().values())
-    _refuse_if_too_large(2 * state_bytes, device)
-    reference = single.compile_gradient()
-    temporaries = getattr(reference.memory_analysis(), "temp_size_in_bytes", 0)
-    _refuse_if_too_large(2 * state_bytes + temporaries, device)
 
-    want_start, want_grads, want_loss = _one_step(single, reference, config.init)
-    start, grads, loss = _one_step(sharded, sharded.compile_gradient(), config.init)
-    if not np.isfinite(want_loss).all():
-        raise UserError(
-            "The first loss is not finite even on one device, so there is nothing to compare with."
-        )
-    floor = _NOISE * max(_largest(grad) for grad in want_grads.values())
-    return Comparison(
-        dict(sharded.mesh.shape),
-        len(start),
-        _error(loss, want_loss, 0.0),
-        {path: _error(grads[path], want, floor) for path, want in want_grads.items()},
-        [path for path, want in want_start.items() if start[path].tobytes() != want.tobytes()],
+    @functools.cached_property
+    def _compiled_rounding(self) -> jax.stages.Compiled:
+        return _Form(self.name, self._rounding).compile()
+
+    def _results(self, batch: int, exact: bool) -> Results:
+        if (batch, exact) not in self._kept:
+            self._kept = {key: kept for key, kept in self._kept.items() if key[0] == batch}
+            results = _step(
+                self._program, self._compiled if exact else self._compiled_rounding, self.state, batch
+            )
+            if not np.isfinite(results.loss.addressable_data(0)).all():
+                precision = _EXACT if exact else _precision(self._rounding.arrangement.step.train)
+                raise UserError(
+                    f"The first loss is not finite even on {self.name}, in {precision}, so there is "
+                    "nothing to compare with."
+                )
+            self._kept[batch, exact] = results
+        return self._kept[batch, exact]
+
+
+def check(config: Config, against_fsdp: bool = False) -> Comparison:
+    require_nodes(config)
+    joining.join(config.distributed, config.mesh.simulate)
+    require_same_config(config)
+    mesh = build_mesh(config.mesh)
+    # On CPU, the run is traced as a GPU would trace it, to learn whether that takes cuDNN's attention.
+    with cudnn_on_cpu(any_dtype=False) if is_cpu(mesh) else contextlib.nullcontext():
+        launched = _program(config, mesh)
+        launched.arrangement.review()
+        fused = "dot_product_attention_fwd" in str(launched.trace_step().jaxpr)
+    # A model's own `jit` would remember the kernel that it was last traced with.
+    forget = jax.clear_caches if fused else lambda: None
+    forget()
+    with plain_kernels():
+        exact = _program(_in_float32(config), mesh)
+        plainest = _plainest(exact, against_fsdp)
+        state = _start(exact, config.init)
+        reference = _Reference(*plainest, launched, config.init)
+    different = differences.different_bits(state, reference.state)
+
+    steps, unproved = {}, list(_out_of_reach(mesh, fused))
+    for form in _forms(exact, launched, fused):
+        forget()
+        compiled = form.compile()
+        forget()
+        forget()
+        if lack := _lack_of_memory(mesh, _bytes_needed(compiled)):
+            unproved.append(f"{form.name}, which needs {lack}")
+            continue
+        # Rounding can tip a choice, such as a token's expert, in one step alone. A fault comes back.
+        for number in range(1 if form.exact else _BATCHES):
+            steps[form.name] = reference.errors(
+                _step(form.program, compiled, state, number), number, form.exact
+            )
+            if steps[form.name].same:
+                break
+    if not steps:
+        raise _too_large(f"the step in {unproved[-1]}")
+    return Comparison(dict(mesh.shape), reference.name, len(state), different, steps, unproved)
+
+
+def _program(config: Config, mesh: Mesh) -> Program:
+    blueprint = Blueprint.of(config)
+    arrangement = arrange(blueprint, dict(mesh.shape), config.layout, config.train)
+    blueprint.task.modules  # noqa: B018  (the first trace fills the model's caches, so it has no mesh)
+    return Program(arrangement, mesh)
+
+
+def _rearranged(program: Program, mesh: Mesh, rules: LayoutConfig) -> Program:
+    """Untuned, so that the tuning is put to the test as well."""
+    train = program.arrangement.step.train
+    return Program(arrange(program.blueprint, dict(mesh.shape), rules, train), mesh, Tuning())
+
+
+def _in_float32(config: Config) -> Config:
+    def optional(rules: Mapping[str, Rule]) -> dict[str, Rule]:
+        """A rule may name a module that only the launched kernel calls."""
+        return {name: replace(rule, optional=True) for name, rule in rules.items()}
+
+    layout = config.layout
+    return replace(
+        config,
+        train=replace(config.train, matmul_precision="highest", compute_dtype=None),
+        layout=replace(layout, activations=optional(layout.activations), remat=optional(layout.remat)),
     )
 
 
-def _one_step(program: Program, gradient: jax.stages.Compiled, init: InitConfig) -> tuple[Any, Any, Any]:
-    batch = training_feed(program).step(0)
-    state = initial_state(program, batch, init)
-    grads, loss = gradient(state, program.counter(0), batch)
-    values = {path: _bits(array) for path, array in state.items() if not path.startswith("optimizer/")}
-    return jax.device_get((values, grads, loss))
+def _forms(exact: Program, launched: Program, fused: bool) -> Iterator[_Form]:
+    """Float32 shows the smallest faults, but the compiler may split another dtype or kernel differently."""
+    train = launched.arrangement.step.train
+    precision, narrow = _precision(train), train.compute_dtype in _NARROW
+    if not is_cpu(exact.mesh):
+        yield _Form(f"{_EXACT} with plain kernels", exact)
+        if narrow or fused or train.matmul_precision not in ("highest", "float32"):
+            kernels = "cuDNN's attention" if fused else "its own kernels"
+            yield _Form(f"{precision} with {kernels}, as launched", launched, contextlib.nullcontext, False)
+        return
+    for dtype, program in [(_EXACT, exact), (precision, launched)][: 1 + narrow]:
+        is_exact, untuned = program is exact, Program(program.arrangement, program.mesh, Tuning())
+        yield _Form(f"{dtype}, tuned for CPU", program, exact=is_exact)
+        yield _Form(f"{dtype}, as an accelerator runs it", untuned, exact=is_exact)
+        if fused:
+            yield _Form(f"{dtype}, split for cuDNN's attention", untuned, cudnn_on_cpu, is_exact)
 
 
-def _bits(array: jax.Array) -> jax.Array:
-    return jax.random.key_data(array) if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key) else array
+def _out_of_reach(mesh: Mesh, fused: bool) -> Iterator[str]:
+    if is_cpu(mesh):
+        yield "an accelerator's own compiler, kernels and matmul precision, which check reaches on one"
+    if is_cpu(mesh) and fused:
+        yield "cuDNN's kernel itself, for which plain arithmetic stood in on each shard"
 
 
-def _largest(array: np.ndarray) -> float:
-    return float(np.abs(array).max(initial=0))
+def _precision(train: TrainConfig) -> str:
+    if train.compute_dtype in _NARROW:
+        return str(train.compute_dtype)
+    return f"{_EXACT} at {train.matmul_precision or 'default'} precision"
 
 
-def _error(found: np.ndarray, wanted: np.ndarray, floor: float) -> float:
-    difference, scale = _largest(found - wanted), max(_largest(wanted), floor)
-    return difference / scale if scale else math.inf if difference else 0.0
+def _plainest(exact: Program, against_fsdp: bool) -> tuple[_Form, jax.stages.Compiled]:
+    """The first reference that fits."""
+    for form in itertools.islice(_references(exact), int(against_fsdp), None):
+        held = sum(form.program.arrangement.layout.bytes_per_device().values())
+        lack = _lack_of_memory(form.program.mesh, 2 * held)
+        if not lack:
+            compiled = form.compile()
+            lack = _lack_of_memory(form.program.mesh, _bytes_needed(compiled))
+        if not lack:
+            return form, compiled
+    raise _too_large(f"a step to compare with. Even {form.name} needs {lack}")
 
 
-def _refuse_if_too_large(needed: int, device: Any) -> None:
-    capacity = (device.memory_stats() or {}).get("bytes_limit") or (
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def _references(exact: Program) -> Iterator[_Form]:
+    """They lack the layout's rules, so that remat and host memory are put to the test as well."""
+
+    def form(name: str, devices: Any, sizes: dict[str, int], rules: LayoutConfig) -> _Form:
+        sizes = dict.fromkeys(exact.mesh.axis_names, 1) | sizes
+        grid = np.reshape(devices, tuple(sizes.values()))
+        mesh = Mesh(grid, tuple(sizes), axis_types=(AxisType.Auto,) * len(sizes))
+        return _Form(name, _rearranged(exact, mesh, rules))
+
+    step = exact.arrangement.step
+    bare = LayoutConfig(batch=step.rules.batch, logical=step.rules.logical)
+    yield form("one device", exact.mesh.local_devices[:1], {}, bare)
+    # The axes have new names, so that no annotation in the model splits anything over them.
+    ways, axis = math.gcd(step.micro_batch, exact.mesh.size), Axes(("plain_fsdp",))
+    sizes = {"plain_copies": exact.mesh.size // ways, "plain_fsdp": ways}
+    fsdp = replace(bare, batch=axis, params={"fsdp": Rule(Patterns(("**",)), split=axis)})
+    yield form("plain FSDP", exact.mesh.devices, sizes, fsdp)
+    if step.rules.remat:
+        yield form("plain FSDP", exact.mesh.devices, sizes, replace(fsdp, remat=step.rules.remat))
+
+
+def _start(program: Program, init: InitConfig) -> Arrays:
+    return _without_optimizer(initial_state(program, training_feed(program).step(0), init))
+
+
+def _step(program: Program, compiled: jax.stages.Compiled, state: Arrays, batch: int) -> Results:
+    return Results(*compiled(state, program.counter(batch), training_feed(program).step(batch)))
+
+
+def _without_optimizer(state: Any) -> Any:
+    """No gradient needs it, and the reference's results take its room."""
+    return {path: array for path, array in state.items() if not path.startswith("optimizer/")}
+
+
+def _bytes_needed(compiled: jax.stages.Compiled) -> int:
+    """With room for the reference's weights, and for its two sets of gradients."""
+    memory: Any = compiled.memory_analysis()
+    return 2 * memory.argument_size_in_bytes + 3 * memory.output_size_in_bytes + memory.temp_size_in_bytes
+
+
+def _lack_of_memory(mesh: Mesh, needed: int) -> str | None:
+    """The same answer on every process, for so many bytes a device."""
+    lack, (capacity, sharing) = None, _capacity(mesh)
+    if needed * sharing > capacity:
+        lack = f"about {format_bytes(needed * sharing)} where there are {format_bytes(capacity)}"
+    return Peers().together(lambda: lack, lambda each: next(filter(None, each), None))
+
+
+def _capacity(mesh: Mesh) -> tuple[int, int]:
+    """A memory's size, and how many of the devices share it."""
+    if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
+        return limit, 1
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), len(mesh.local_devices)
+
+
+def _too_large(what: str) -> UserError:
+    return UserError(
+        f"check has no room for {what}. Run it on more devices, with a train.batch_size that their number "
+        "divides. A smaller model under the same layout shows most faults too: try overrides such as "
+        "model.layers=2 train.batch_size=8, or a smaller model.width."
     )
-    if needed > capacity:
-        raise UserError(
-            f"check needs the whole model on one device: about {format_bytes(needed)}, of which there are "
-            f"{format_bytes(capacity)}. A smaller model under the same layout shows the same faults. "
-            "Try overrides such as model.layers=2 train.batch_size=8, or a smaller model.width."
-        )

@@ -10,8 +10,6 @@ from jaxlayout.cluster import joining
 from jaxlayout.config.compose import load_config
 from jaxlayout.config.schema import DistributedConfig
 from jaxlayout.errors import UserError
-from jaxlayout.run.check import check
-from tests import runs
 from tests.cluster.launch import free_port, keys
 
 pytestmark = pytest.mark.core
@@ -72,11 +70,6 @@ def test_mistakes(asked, overrides, message):
 def test_a_port_that_is_taken():
     with socket.create_server(("127.0.0.1", 0)) as server, pytest.raises(UserError, match="another port"):
         join(*keys(server.getsockname()[1], 2, 0))
-
-
-def test_check_refuses_several_processes():
-    with pytest.raises(UserError, match="runs in one process"):
-        check(load_config(runs.REGRESSION, keys(1234, 2, 0)))
 
 
 EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
