@@ -58,12 +58,11 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Arr
 
 def _kernel(query: jax.Array, key: jax.Array, value: jax.Array, *segments: jax.Array) -> tuple[Any, Any]:
     mask = segments[0][:, None, :, None] == segments[0][:, None, None, :] if segments else None
-    return jax.vjp(
-        lambda *qkv: jax.nn.dot_product_attention(*qkv, mask=mask, is_causal=True, implementation="cudnn"),
-        query,
-        key,
-        value,
-    )
+
+    def call(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation="cudnn")
+
+    return jax.vjp(call, query, key, value)
 
 
 def _forward_pass(query: jax.Array, *others: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.cluster import joining
@@ -154,7 +154,7 @@ def _program(config: Config, mesh: Mesh) -> Program:
     return Program(arrangement, mesh)
 
 
-def _rearranged(program: Program, mesh: Mesh, rules: LayoutConfig) -> Program:
+def _rearranged(program: Program, mesh: Mesh | AbstractMesh, rules: LayoutConfig) -> Program:
     """Untuned, so that the tuning is put to the test as well."""
     train = program.arrangement.step.train
     return Program(arrange(program.blueprint, dict(mesh.shape), rules, train), mesh, Tuning())
@@ -257,7 +257,7 @@ def _bytes_needed(compiled: jax.stages.Compiled) -> int:
     return 2 * memory.argument_size_in_bytes + 3 * memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 
-def _lack_of_memory(mesh: Mesh, needed: int) -> str | None:
+def _lack_of_memory(mesh: Mesh | AbstractMesh, needed: int) -> str | None:
     """The same answer on every process, for so many bytes a device."""
     lack, (capacity, sharing) = None, _capacity(mesh)
     if needed * sharing > capacity:
@@ -265,7 +265,7 @@ def _lack_of_memory(mesh: Mesh, needed: int) -> str | None:
     return Peers().together(lambda: lack, lambda each: next(filter(None, each), None))
 
 
-def _capacity(mesh: Mesh) -> tuple[int, int]:
+def _capacity(mesh: Any) -> tuple[int, int]:
     """A memory's size, and how many of the devices share it."""
     if limit := (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit"):
         return limit, 1

@@ -132,7 +132,7 @@ def _shard_pairs(found: jax.Array, wanted: jax.Array) -> Iterator[tuple[np.ndarr
     if len(wanted.sharding.device_set) == 1:
         whole = _on_host(wanted)
         return ((_on_host(shard.data), whole[shard.index]) for shard in found.addressable_shards)
-    moved = jax.device_put(wanted, found.sharding.with_memory_kind(wanted.sharding.memory_kind))
+    moved = jax.device_put(wanted, found.sharding.with_memory_kind("device"))
     parts = {shard.device: shard.data for shard in moved.addressable_shards}
     return ((_on_host(shard.data), _on_host(parts[shard.device])) for shard in found.addressable_shards)
 
