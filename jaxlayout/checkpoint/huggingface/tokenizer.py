@@ -62,7 +62,7 @@ def _copy(name: str, folder: Path) -> dict[str, int]:
         # Training takes the end token from the files beside it, though the rest may be another tokenizer's.
         beside = {file: path for file in _SETTINGS if (path := single.with_name(file)).is_file()}
     else:
-        beside = {file: path for file in (*_FILES, "config.json") if (path := find_file(name, file))}
+        beside = {file: got for file in (*_FILES, "config.json") if (got := find_file(name, file))}
         found = {file: path for file, path in beside.items() if file in _FILES}
     if not found:
         raise ValueError(f"{name} has no tokenizer files.")
