@@ -18,6 +18,7 @@ class EquinoxAdapter:
     has_statistics: bool
     structure: Any
     static: Any
+    overwritten = ()
 
     def run(
         self, arrays: Arrays, loss: LossCall, keys: Keys, train: bool, hook: Hook | None

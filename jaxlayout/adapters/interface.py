@@ -2,12 +2,15 @@
 
 import functools
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
 
 from jaxlayout.layout.record import Leaf, Spec, as_spec
+
+OVERWRITTEN = "_overwrite_with_gradient"
+"""Flax's name for the collection of `Adapter.overwritten`."""
 
 Arrays = dict[str, jax.Array]
 """Arrays by their whole path, which begins with `params/` or `variables/` for a model's."""
@@ -32,6 +35,11 @@ class Adapter(Protocol):
 
     @property
     def has_statistics(self) -> bool: ...
+
+    @property
+    def overwritten(self) -> Sequence[str]:
+        """The variables whose gradient is their next value, which is how Flax updates fp8 scales."""
+        ...
 
     def run(
         self, arrays: Arrays, loss: LossCall, keys: Keys, train: bool, hook: Hook | None

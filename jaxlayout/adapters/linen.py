@@ -8,7 +8,16 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from jaxlayout.adapters.interface import Arrays, Hook, Keys, LossCall, annotation, join, without_mesh
+from jaxlayout.adapters.interface import (
+    OVERWRITTEN,
+    Arrays,
+    Hook,
+    Keys,
+    LossCall,
+    annotation,
+    join,
+    without_mesh,
+)
 from jaxlayout.errors import UserError
 from jaxlayout.layout.record import Leaf
 
@@ -85,6 +94,10 @@ class LinenAdapter:
     structure: Any
     native: dict[str, _Path]
     """Each array's collection, followed by its path there."""
+
+    @property
+    def overwritten(self) -> list[str]:
+        return [path for path, place in self.native.items() if place[0] == OVERWRITTEN]
 
     def run(
         self, arrays: Arrays, loss: LossCall, keys: Keys, train: bool, hook: Hook | None

@@ -12,7 +12,16 @@ from flax import nnx
 from flax.nnx.pytreelib import DATA_REGISTRY
 
 from jaxlayout import prng
-from jaxlayout.adapters.interface import Arrays, Hook, Keys, LossCall, annotation, hooked_class, join
+from jaxlayout.adapters.interface import (
+    OVERWRITTEN,
+    Arrays,
+    Hook,
+    Keys,
+    LossCall,
+    annotation,
+    hooked_class,
+    join,
+)
 from jaxlayout.layout.record import Leaf
 
 
@@ -42,6 +51,7 @@ class NnxAdapter:
     graph: Any
     structure: Any
     slots: list[str | _RngSlot]
+    overwritten: list[str]
 
     def run(
         self, arrays: Arrays, loss: LossCall, keys: Keys, train: bool, hook: Hook | None
@@ -79,7 +89,8 @@ def take_apart(model: nnx.Module) -> tuple[NnxAdapter, Arrays]:
     graph, state = nnx.split(model)
     places = _places(model)
     other_paths = {path: paths for _, paths in places.values() for path in paths}
-    leaves, arrays, has_statistics = [], {}, False
+    leaves, arrays, overwritten, has_statistics = [], {}, [], False
+    overwriting = nnx.variable_type_from_name(OVERWRITTEN, allow_register=True)  # As `nnx.bridge` makes it.
     slots: list[str | _RngSlot] = []
     for path, variable, array in _arrays(state):
         if isinstance(variable, nnx.RngState):
@@ -97,7 +108,9 @@ def take_apart(model: nnx.Module) -> tuple[NnxAdapter, Arrays]:
         slots.append(f"{group}/{path}")
         arrays[f"{group}/{path}"] = array
         has_statistics |= isinstance(variable, nnx.BatchStat)
-    return NnxAdapter(leaves, has_statistics, graph, jax.tree.structure(state), slots), arrays
+        if isinstance(variable, overwriting) and group == "variables":
+            overwritten.append(f"{group}/{path}")
+    return NnxAdapter(leaves, has_statistics, graph, jax.tree.structure(state), slots, overwritten), arrays
 
 
 def _is_variable(path: str) -> bool:

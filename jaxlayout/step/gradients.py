@@ -43,6 +43,8 @@ class Objective:
         if train.accumulate == 1:
             return self._micro_gradient(arrays, batch, keys, 0)
 
+        overwritten = self.arrangement.blueprint.task.model.adapter.overwritten
+
         def add(carry: tuple[Arrays, Arrays], piece: tuple[Arrays, jax.Array]) -> tuple[Any, Any]:
             total, variables = carry
             micro, index = piece
@@ -51,15 +53,21 @@ class Objective:
             grads, outcome = self._micro_gradient(arrays | variables, micro, own_keys, first)
             weight = outcome.metrics.get("weight", 1.0)
             total = {path: a + _scaled(grads[path], weight).astype(a.dtype) for path, a in total.items()}
-            return (self._in_shards(total), outcome.variables), (outcome.metrics, outcome.norms)
+            carried = {path: outcome.variables[path] for path in variables}
+            offered = {path: outcome.variables[path] for path in overwritten}
+            return (self._in_shards(total), carried), (outcome.metrics, outcome.norms, offered)
 
         trained = {path: arrays[path] for path in self.arrangement.blueprint.state.trained}
         zeros = {
             path: jnp.zeros(a.shape, jnp.promote_types(a.dtype, jnp.float32)) for path, a in trained.items()
         }
-        variables = {path: array for path, array in arrays.items() if path.startswith("variables/")}
+        variables = {p: a for p, a in arrays.items() if p.startswith("variables/") and p not in overwritten}
         pieces = (batch, jnp.arange(train.accumulate))
-        (total, variables), (each, norms) = jax.lax.scan(add, (self._in_shards(zeros), variables), pieces)
+        (total, variables), (each, norms, offered) = jax.lax.scan(
+            add, (self._in_shards(zeros), variables), pieces
+        )
+        # Flax's rule for fp8 scales that are used several times. A part of weight 0 may offer NaN.
+        variables |= {path: jnp.nanmax(values, axis=0) for path, values in offered.items()}
         weight = _weights(each).sum()
         grads = {
             path: (total[path] / jnp.where(weight > 0, weight, 1)).astype(a.dtype)
@@ -119,12 +127,19 @@ class Objective:
         return self._in_shards(total), Outcome(_mean(each), variables, norms)
 
     def _grad(self, run: Callable[[Arrays], Outcome], arrays: Arrays) -> tuple[Arrays, Outcome]:
-        def loss(trained: Arrays) -> tuple[jax.Array, Outcome]:
-            outcome = run(arrays | trained)
-            return outcome.metrics["loss"], outcome
+        blueprint = self.arrangement.blueprint
+        # Scales follow the size of the backward pass's values, which is to be that of the whole batch.
+        parts = self.arrangement.step.train.accumulate if blueprint.task.model.adapter.overwritten else 1
 
-        trained = {path: arrays[path] for path in self.arrangement.blueprint.state.trained}
-        grads, outcome = jax.grad(loss, has_aux=True)(trained)
+        def loss(trained: Arrays, overwritten: Arrays) -> tuple[jax.Array, Outcome]:
+            outcome = run(arrays | trained | overwritten)
+            return outcome.metrics["loss"] / parts if parts > 1 else outcome.metrics["loss"], outcome
+
+        paths = (blueprint.state.trained, blueprint.task.model.adapter.overwritten)
+        wanted = ({path: arrays[path] for path in group} for group in paths)
+        (grads, overwritten), outcome = jax.grad(loss, (0, 1), has_aux=True)(*wanted)
+        grads = optax.tree.scale(parts, grads) if parts > 1 else grads
+        outcome = outcome._replace(variables=outcome.variables | overwritten)
         # For a complex parameter, the direction of steepest ascent is the conjugate of JAX's gradient.
         return {path: g.conj() if jnp.iscomplexobj(g) else g for path, g in grads.items()}, outcome
 

@@ -76,6 +76,12 @@ class Task:
                 "train.per_example cannot train a model with batch statistics, such as BatchNorm's: "
                 "an example taken alone has no batch to take them from. Use LayerNorm or GroupNorm."
             )
+        if train.per_example.enabled and model.adapter.overwritten:
+            raise UserError(
+                f"train.per_example cannot train a model with {model.adapter.overwritten[0]}, which is "
+                "overwritten with its gradient, as fp8 scales are: each example would give another value. "
+                "Use plain products, or train.accumulate without train.per_example."
+            )
         self.precision = Precision(train, model.adapter.leaves, self.fields)
 
     def cast(self, arrays: Arrays, inputs: bool = False) -> Arrays:
