@@ -34,8 +34,13 @@ CAST, CONSTRAINT, RESHAPE, BROADCAST = (
 
 
 def keeps_operands(op: Op) -> bool:
-    """Whether the backward pass needs the operands. A custom rule may, unless it is a whole loss."""
-    return op.name in PRODUCTS or (op.name == "custom_vjp_call" and op.outputs[0].shape != ())
+    """Whether the backward pass needs the operands. A custom rule may, unless it is a whole loss.
+
+    Flax's fp8 quantiser does not. It gets no cotangent, so a checkpoint of its own would drop its new scale.
+    """
+    if op.name == "custom_vjp_call":
+        return op.outputs[0].shape != () and op.outputs[0].dtype.itemsize > 1
+    return op.name in PRODUCTS
 
 
 def picked_dims(op: Op) -> list[int]:
