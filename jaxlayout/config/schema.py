@@ -7,6 +7,9 @@ from typing import Annotated, Any, Literal, NewType
 FORMAT = 1
 """The version of a run folder, stamped into its config.yaml."""
 
+INFERRED = "auto_"
+"""How the names of inferred rules begin."""
+
 Count = Annotated[int, (1, 2**31 - 1)]
 Natural = Annotated[int, (0, 2**31 - 1)]
 Seed = Annotated[int, (0, 2**63 - 1)]
@@ -35,11 +38,13 @@ class Rule:
     memory: Literal["device", "pinned_host"] | None = None
     policy: str | None = None
     optional: bool = False
+    units: Count | None = None
 
 
 @dataclass(frozen=True)
 class LayoutConfig:
     batch: Axes = Axes(("data", "fsdp", "expert"))
+    infer: Axes = Axes(())
     logical: Mapping[str, Axes] = field(default_factory=dict)
     params: Mapping[str, Rule] = field(default_factory=dict)
     optimizer: Mapping[str, Rule] = field(default_factory=dict)

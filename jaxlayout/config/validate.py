@@ -15,6 +15,7 @@ _RULE_KEYS = {
 def validate(config: Config) -> Config:
     _check_mesh(config.mesh)
     _check_rule_keys(config)
+    _check_inferred(config)
     _check_profile(config)
     train, init = config.train, config.init
     if train.per_example.clip_norm is not None and not train.per_example.enabled:
@@ -31,6 +32,12 @@ def validate(config: Config) -> Config:
     if not init.weights and (init.rename or init.fresh or init.ignore):
         raise UserError("init.rename, init.fresh and init.ignore apply to init.weights, which is not set.")
     return config
+
+
+def _check_inferred(config: Config) -> None:
+    for axis in config.layout.infer:
+        if axis not in ("tensor", "stage"):
+            raise UserError(f"layout.infer cannot name '{axis}'. {suggestion(axis, ['tensor', 'stage'])}")
 
 
 def _check_profile(config: Config) -> None:
@@ -73,6 +80,8 @@ def _check_rule_keys(config: Config) -> None:
                     f"{where} does nothing. Give it {' or '.join(allowed)} (spec: [] replicates), "
                     "or set the rule to null."
                 )
+            if rule.units and rule.spec is None:
+                raise UserError(f"{where} has `units`, which says when a `spec` applies. Give it a spec.")
             if rule.min_size and section == "remat":
                 raise UserError(f"{where} has `min_size`, but rules in remat match modules, not arrays.")
             if section != "activations" and "any" in (rule.spec or ()):

@@ -37,6 +37,28 @@ def _compiled(pattern: str) -> list[Callable[[str], Any] | None]:
     return [None if part == "**" else segment(part) for part in pattern.split("/")] if pattern else []
 
 
+@functools.lru_cache(maxsize=256)
+def covering(wanted: tuple[str, ...], paths: tuple[str, ...]) -> list[str]:
+    """A few patterns that match `wanted`, and none of the other `paths`."""
+    allowed, lines, patterns = set(wanted), "\n".join(paths), list[str]()
+    left = dict.fromkeys(wanted)
+
+    def matched(parts: list[str]) -> set[str]:
+        return set(re.findall("(?m)^" + re.escape("".join(parts)).replace(r"\*", "[^/\n]*") + "$", lines))
+
+    while left:
+        path = next(iter(left))
+        # Odd places hold what may give way to a star: each layer's index, and the array's own name.
+        parts, found = re.split(r"((?<![^/_])[0-9]+(?=/)|(?<=_)[0-9]+$|(?<=/)[^/_]*$)", path), {path}
+        for place in range(1, len(parts), 2):
+            wider = [*parts[:place], "*", *parts[place + 1 :]]
+            if found < (more := matched(wider)) <= allowed:
+                parts, found = wider, more
+        patterns.append("".join(parts))
+        left = {path: None for path in left if path not in found}
+    return patterns
+
+
 def nearest_paths(patterns: Iterable[str], paths: Iterable[str]) -> str:
     """A sentence that offers the paths most like patterns that matched none."""
     wanted = " ".join(patterns).replace("**/", "").replace("*", "")

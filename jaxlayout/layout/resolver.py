@@ -28,6 +28,11 @@ def resolve(
     shapes = {path: leaf.shape[len(members) :] for path, leaf in by_path.items()}
     params = Section("params", rules.params, mesh, found, reserved)
     optimizer = Section("optimizer", rules.optimizer, mesh, found, reserved)
+    for axis in (axis for axis in rules.infer if mesh.get(axis, 1) > 1):
+        found.add(
+            f"layout.infer names '{axis}', but there is no model here to trace.\n"
+            "`jaxlayout plan --rules` prints the rules that it stands for. Give those instead."
+        )
     for name, axes in rules.logical.items():
         check_axes(axes, f"layout.logical.{name}", mesh, found)
 

@@ -61,7 +61,10 @@ class Section:
         """Where the rules take `start`. Only a mistake that no later rule undoes is reported."""
         decision, wrong_rank = start, None
         for name, rule in self.matching(paths, shape):
-            if rule.spec is not None:
+            parts = ways(self.usable(_named_axes(rule.spec or ())), self.mesh)
+            if rule.units and rule.units % parts:
+                decision = replace(decision, note=f"{name}: {parts} does not divide {rule.units} units")
+            elif rule.spec is not None:
                 entries = _expanded(rule.spec, len(shape))
                 wrong_rank = name if entries is None else None
                 if entries is not None:

@@ -1,24 +1,33 @@
-"""Finds the repeated blocks of any model, which are what remat and activation rules usually match."""
+"""Finds a model's repeated blocks, by what its modules compute."""
 
-import re
-from collections import Counter
+from collections import Counter, defaultdict
 
-from jaxlayout.step.blueprint import Blueprint
+from jaxlayout.layout.patterns import covering
+from jaxlayout.step.task import Task
+from jaxlayout.trace.graph import Op
+from jaxlayout.trace.primitives import PRODUCTS
 
-_INDEXED = re.compile(r"(.*?(?:^|[/_]))[0-9]+(?=/|$)")
 
-
-def block_patterns(blueprint: Blueprint) -> list[str]:
-    """Patterns for the outermost numbered modules, or else for the one that holds the most parameters."""
-    modules = [path for paths in blueprint.task.modules for path in paths if path]
-    numbered = Counter(found[1] for path in modules if (found := _INDEXED.match(path)) and found[0] == path)
-    if repeated := [f"{stem}*" for stem, count in numbered.items() if count > 1]:
-        return repeated
-    parents = [path for path in modules if any(other.startswith(f"{path}/") for other in modules)]
-
-    def held(path: str) -> tuple[int, int]:
-        # Of a scan and its body, which hold the same arrays, the body is the block.
-        inside = (leaf for leaf in blueprint.state.leaves if leaf.path.startswith(f"params/{path}/"))
-        return sum(leaf.bytes for leaf in inside), len(path)
-
-    return [max(parents, key=held)] if parents else []
+def block_patterns(task: Task) -> list[str]:
+    """The outermost modules that run in a loop, or multiply by weights in the same way as another does."""
+    origins = task.origins
+    products: dict[str, list[Op]] = defaultdict(list)
+    looped: dict[str, bool] = {}
+    parents: dict[str, set[str]] = {}
+    for op in origins.ops:
+        around = [paths[0] for paths in op.modules]
+        for depth, path in enumerate(around):
+            parents[path] = set(around[:depth])
+            looped.setdefault(
+                path, op.loop is not None and op.eqn is not None
+            )  # A loop starts with its edges.
+            if op.name in PRODUCTS and not origins.weights.isdisjoint(op.inputs):
+                products[path].append(op)
+    likeness = {
+        path: tuple((op.name, len(op.outputs[0].shape)) for op in ops) for path, ops in products.items()
+    }
+    counts = Counter((likeness[path], len(parents[path])) for path in products)
+    repeated = {path for path in products if looped[path] or counts[likeness[path], len(parents[path])] > 1}
+    blocks = {path for path in repeated if looped[path] or len(products[path]) > 1}
+    outermost = [path for path in products if path in blocks and not parents[path] & blocks]
+    return covering(tuple(outermost), tuple(path for paths in task.modules for path in paths))

@@ -27,7 +27,8 @@ class Survey:
 
     def __call__(self, paths: tuple[str, ...], call: Callable[[], Any]) -> Any:
         self.modules.setdefault(paths, None)
-        output = call()
+        with module_scope(paths):
+            output = call()
         first = _first_array(output)
         self.modules[paths] = None if first is None else Leaf.of(paths[0], first)
         return output

@@ -1,6 +1,6 @@
 """A blueprint laid out on axis sizes: every placement decided and checked, with no device."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxlayout import prng
@@ -10,6 +10,7 @@ from jaxlayout.layout.record import Layout, Placement, Spec, ways
 from jaxlayout.layout.resolver import resolve, warn_if_replicated
 from jaxlayout.layout.step import StepLayout
 from jaxlayout.step.blueprint import Blueprint
+from jaxlayout.step.inference import infer
 from jaxlayout.step.passes.modules import remat_policies
 
 
@@ -20,6 +21,8 @@ class Arrangement:
     step: StepLayout
     inputs: Mapping[str, Placement]
     """The fields of one micro-batch."""
+    findings: Sequence[str] = ()
+    """What `layout.infer` found."""
 
     def member_spec(self, path: str) -> Spec:
         return self.layout.arrays[path].spec[len(self.blueprint.state.members) :]
@@ -36,11 +39,13 @@ def arrange(
 ) -> Arrangement:
     """Raises all of the rules' mistakes at once."""
     ensemble = (train.ensemble.size, train.ensemble.axis) if train.ensemble.size else None
-    mistakes = Mistakes()
+    free = {axis: size for axis, size in mesh.items() if not ensemble or axis != ensemble[1]}
+    mistakes, inferred = Mistakes(), infer(blueprint.task, rules, free)
+    rules = inferred.rules
     layout = resolve(blueprint.state.leaves, rules, mesh, ensemble, mistakes)
     step = StepLayout(rules, mesh, train)
     inputs = step.inputs(blueprint.task.fields, mistakes)
     if rules.activations or rules.remat:
         step.check_modules(blueprint.task.modules, remat_policies(), mistakes)
     mistakes.raise_any()
-    return Arrangement(blueprint, layout, step, inputs)
+    return Arrangement(blueprint, layout, step, inputs, inferred.findings)

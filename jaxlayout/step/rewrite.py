@@ -22,7 +22,7 @@ from jaxlayout.step.passes.guard import guard_products, needs_guard
 from jaxlayout.step.passes.modules import constrain_scopes, remat_policies, rematerialise
 from jaxlayout.step.tuning import CpuTuning, Tuning, is_cpu
 from jaxlayout.trace.graph import Graph, Op, Paths, Value, flat, read
-from jaxlayout.trace.origins import DATA, Origins
+from jaxlayout.trace.origins import Origins, input_names
 from jaxlayout.trace.replay import replay
 
 
@@ -56,13 +56,8 @@ class Rewrite:
         """`function(arrays, batch, keys)`."""
         arguments = (arrays, batch, dict(keys))
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        names = [
-            prefix + name
-            for prefix, part in zip(("", DATA, "prng/"), arguments, strict=True)
-            for name in sorted(part)
-        ]
         graph = read(traced)
-        graph.ops = self._passes(graph, names)
+        graph.ops = self._passes(graph, input_names(*arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), replay(graph, jax.tree.leaves(arguments)))
 
     def gathered(self, arrays: Arrays) -> Arrays:

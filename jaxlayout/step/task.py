@@ -20,6 +20,9 @@ from jaxlayout.layout.record import Leaf
 from jaxlayout.layout.step import Modules
 from jaxlayout.step.hooks import Survey
 from jaxlayout.step.precision import Precision
+from jaxlayout.trace.graph import every, executed, read
+from jaxlayout.trace.linked import Linked, linked_dimensions
+from jaxlayout.trace.origins import Origins, input_names
 
 _PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32")
 
@@ -94,9 +97,31 @@ class Task:
         """The loss, its metrics and the variables afterwards. `arrays` have been cast."""
         return self.model.loss(arrays, self.cast(batch, inputs=True), keys, train, hook)
 
-    @functools.cached_property
+    @property
     def modules(self) -> Modules:
         """The modules that the loss calls, in order. Asking traces the loss, so its mistakes show too."""
+        return self._traced[0]
+
+    @functools.cached_property
+    def origins(self) -> Origins:
+        """The loss's operations, with every module marked, and where their values come from."""
+        graph = read(self._traced[1])
+        if any(op.name == "custom_partitioning" for op in every(graph.ops)):
+            from jaxlayout.models import cudnn
+
+            with cudnn.pretending("absent"):  # What is inferred must not depend on the device at hand.
+                graph = read(self._trace()[1])
+        return Origins(executed(graph, "cpu"), input_names(self.arrays, self.batch, self.keys))
+
+    @functools.cached_property
+    def linked(self) -> list[Linked]:
+        return linked_dimensions(self.origins)
+
+    @functools.cached_property
+    def _traced(self) -> tuple[Modules, Any]:
+        return self._trace()
+
+    def _trace(self) -> tuple[Modules, Any]:
         with self.switches():
             # Tables that a model caches as it is traced, as Equinox's rotary ones, must suit every mesh.
             with without_mesh():
@@ -119,12 +144,12 @@ class Task:
             "and layout.remat, match the module around them instead."
         )
 
-    def _survey(self, patterns: Sequence[str]) -> Modules:
+    def _survey(self, patterns: Sequence[str]) -> tuple[Modules, Any]:
         survey = Survey(patterns)
         shapes = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (self.arrays, self.batch, self.keys)
         )
-        jax.eval_shape(
-            lambda arrays, batch, keys: self.loss(self.cast(arrays), batch, keys, True, survey), *shapes
+        traced = jax.make_jaxpr(lambda a, batch, keys: self.loss(self.cast(a), batch, keys, True, survey))(
+            *shapes
         )
-        return survey.modules
+        return survey.modules, traced

@@ -1,6 +1,6 @@
 """Where each value of a graph comes from, and which values are weights or their gradients."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 
@@ -24,10 +24,16 @@ class Origins:
         # A bit for each input, and a last one for the traced arrays that the function closes over.
         self._bits = {value: 1 << place for place, value in enumerate(graph.inputs)}
         self._bits |= {v: 1 << len(names) for op in self.ops for v in op.inputs if _is_outside_data(v)}
-        self._data = sum(1 << place for place, name in enumerate(self._names) if name.startswith(DATA))
+        self._data, self._state = (
+            sum(1 << place for place, name in enumerate(self._names) if name.startswith(group))
+            for group in (DATA, _WEIGHTS)
+        )
         while self._spread():
             pass
-        self.weights = {v for v, name in zip(graph.inputs, names, strict=True) if name.startswith(_WEIGHTS)}
+        self.stored = {
+            v: name for v, name in zip(graph.inputs, names, strict=True) if name.startswith(_WEIGHTS)
+        }
+        self.weights = set(self.stored)
         for op in self.ops:
             if not self.weights.isdisjoint(op.inputs) and self._makes_weights(op):
                 self.weights.update(op.outputs)
@@ -39,6 +45,9 @@ class Origins:
 
     def from_data(self, value: Value) -> bool:
         return bool(self._bits.get(value, 0) & self._data)
+
+    def from_weights(self, value: Value) -> bool:
+        return bool(self._bits.get(value, 0) & self._state)
 
     def gradients(self, is_seed: Callable[[Op], bool]) -> set[Value]:
         """What the seeds take and give, and what leads up to that from the last sum over examples."""
@@ -80,6 +89,11 @@ class Origins:
             for value, names in named[len(op.inputs) :]
             for size, name in zip(value.shape, names, strict=True)
         )
+
+
+def input_names(arrays: Iterable[str], batch: Iterable[str], keys: Iterable[str]) -> list[str]:
+    """For a function of three dicts, which JAX flattens in the order of their keys."""
+    return [*sorted(arrays), *(DATA + name for name in sorted(batch)), *(f"prng/{n}" for n in sorted(keys))]
 
 
 def _is_outside_data(value: Value) -> bool:

@@ -45,7 +45,7 @@ def keeps_operands(op: Op) -> bool:
 
 def picked_dims(op: Op) -> list[int]:
     """The dimensions of its first operand from which it takes one entry, as a layer from a stack."""
-    if op.name in ("slice", "dynamic_slice"):
+    if op.name in ("slice", "dynamic_slice", "split"):
         sizes = zip(op.inputs[0].shape, op.outputs[0].shape, strict=True)
         return [dim for dim, (old, new) in enumerate(sizes) if new == 1 < old]
     return [op.params.get("axis", 0)] if op.name in ("take_slice", "unstack") else []

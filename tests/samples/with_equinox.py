@@ -79,3 +79,36 @@ class Restacking(eqx.Module):
         stack = jax.tree.map(lambda *arrays: jnp.stack(arrays), *self.layers)
         h = jax.vmap(eqx.filter_jit(self.rotary))(x)
         return jax.lax.scan(lambda h, layer: (jax.vmap(jax.vmap(layer))(h), None), h, stack)[0]
+
+
+class StockBlock(eqx.Module):
+    attention: eqx.nn.MultiheadAttention
+    mlp: eqx.nn.MLP
+
+    def __init__(self, key):
+        first, second = jax.random.split(key)
+        self.attention = eqx.nn.MultiheadAttention(4, 32, key=first)
+        self.mlp = eqx.nn.MLP(32, 32, 128, 1, key=second)
+
+    def __call__(self, h):
+        h = h + self.attention(h, h, h)
+        return h + jax.vmap(self.mlp)(h)
+
+
+class Stock(eqx.Module):
+    """Equinox's own layers, written for one example."""
+
+    embed: eqx.nn.Embedding
+    blocks: list
+    head: eqx.nn.Linear
+
+    def __init__(self, key):
+        first, last, *keys = jax.random.split(key, 4)
+        self.embed, self.head = eqx.nn.Embedding(64, 32, key=first), eqx.nn.Linear(32, 64, key=last)
+        self.blocks = list(map(StockBlock, keys))
+
+    def __call__(self, tokens):
+        h = jax.vmap(self.embed)(tokens)
+        for block in self.blocks:
+            h = block(h)
+        return jax.vmap(self.head)(h)

@@ -21,7 +21,7 @@ from jaxlayout.checkpoint.format.reader import Reader, Stored, open_checkpoint
 from jaxlayout.checkpoint.format.writer import Writer, check_names
 from jaxlayout.checkpoint.streaming import DEFAULT_MEMORY, Blocks, output_chunk, plan_blocks
 from jaxlayout.config.compose import load_layout
-from jaxlayout.config.schema import LayoutConfig
+from jaxlayout.config.schema import INFERRED, Axes, LayoutConfig
 from jaxlayout.errors import UserError, log, suggestion
 from jaxlayout.layout.mesh import planned_sizes
 from jaxlayout.layout.patterns import matches, select, selects
@@ -260,7 +260,14 @@ def _resolve(
         known |= {"path": group + path, "shape": new.shape, "dtype": new.dtype, "itemsize": new.itemsize}
         leaves[path] = Leaf(**known)
     needed = {*arrays, *(leaves[path].parent for path in arrays)}
-    rules = _excusing(config.layout, [leaf for path, leaf in leaves.items() if path not in arrays])
+    rules = config.layout
+    if (
+        old
+        and rules.infer
+        and (found := {n: r for n, r in old.rules.params.items() if n.startswith(INFERRED)})
+    ):
+        rules = replace(rules, infer=Axes(()), params=found | dict(rules.params))  # As the run inferred them.
+    rules = _excusing(rules, [leaf for path, leaf in leaves.items() if path not in arrays])
     ensemble = old.ensemble if old and member is None else None
     layout = resolve(
         [v for p, v in leaves.items() if p in needed], rules, planned_sizes(config.mesh), ensemble

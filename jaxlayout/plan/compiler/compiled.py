@@ -159,7 +159,9 @@ def _activation_findings(found: list[Collective], arrangement: Arrangement) -> l
     if total < max(LARGE_BYTES, 0.1 * sum(one.bytes for one in found)):
         return []
     op, axes, shape = max(suspects, key=suspects.__getitem__)
-    patterns = ",".join(f"'{pattern}'" for pattern in block_patterns(arrangement.blueprint) or ["MODULE"])
+    patterns = ",".join(
+        f"'{pattern}'" for pattern in block_patterns(arrangement.blueprint.task) or ["MODULE"]
+    )
     return [
         f"{format_bytes(total)} of activations cross devices each step, most in {op} of "
         f"{' x '.join(map(str, shape))} over {', '.join(axes)}. Drop any rule that splits them "

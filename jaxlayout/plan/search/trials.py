@@ -98,7 +98,7 @@ class Trials:
 
     def remat_patterns(self) -> list[str]:
         own = [pattern for rule in self.config.layout.remat.values() for pattern in rule.match]
-        return own or block_patterns(self.blueprint)
+        return own or block_patterns(self.blueprint.task)
 
     def _train(self, choice: Choice) -> TrainConfig:
         changed: dict[str, Any] = {"accumulate": choice.accumulate, "compute_dtype": choice.compute_dtype}
