@@ -177,6 +177,7 @@ def main():
     jax.config.update("jax_num_cpu_devices", 8)
     if options.unguarded:
         mock.patch("jaxlayout.step.program.needs_guard", lambda _: False).start()
+        mock.patch("jaxlayout.step.tuning.sum_once", lambda ops, _: ops).start()
         mock.patch.object(Rewrite, "__call__", lambda _, function, *arguments: function(*arguments)).start()
     errors = []
     for number in range(options.cases):

@@ -6,7 +6,7 @@ import json
 import sys
 from pathlib import Path
 
-from jaxlayout.config.compose import load_config
+from jaxlayout.config.compose import load_config, rules_yaml
 from jaxlayout.errors import UserError, log
 from jaxlayout.plan.cost.hardware import load_hardware
 
@@ -14,7 +14,11 @@ from jaxlayout.plan.cost.hardware import load_hardware
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="jaxlayout plan", description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="+recipe=NAME OVERRIDES")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print one JSON object")
+    form.add_argument(
+        "--rules", action="store_true", help="print the layout node, with inferred rules spelt out"
+    )
     parser.add_argument(
         "--hardware",
         metavar="NAME",
@@ -42,6 +46,8 @@ def main(argv: list[str]) -> int:
         report = make_report(config, options.overrides, hardware, options.search, options.compile)
     if options.json:
         print(json.dumps(report.to_json()))
+    elif options.rules:
+        print(rules_yaml(report.rules(), options.overrides), end="")
     else:
         print_report(report)
     if options.html:

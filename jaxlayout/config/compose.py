@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 import hydra
+import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -18,8 +20,8 @@ from jaxlayout.config import misread
 from jaxlayout.config.limits import MAX_DEPTH, brackets, check_references, past_limits
 from jaxlayout.config.parse import parse, plain
 from jaxlayout.config.recipes import GROUPS, TARGET_NODES, options, read_recipe, shipped
-from jaxlayout.config.schema import FORMAT, Config, LayoutConfig, Rule
-from jaxlayout.config.validate import validate
+from jaxlayout.config.schema import FORMAT, INFERRED, Config, LayoutConfig, Rule
+from jaxlayout.config.validate import RULE_SECTIONS, validate
 from jaxlayout.errors import UserError, suggestion
 
 _KEPT_BY_GROUP = {"layout": "logical", "mesh": "simulate"}
@@ -43,6 +45,16 @@ def to_yaml(config: Config) -> str:
     node = {"format": FORMAT} | plain(config)
     del node["run_dir"], node["distributed"]
     return OmegaConf.to_yaml(_escaped(node))
+
+
+def rules_yaml(layout: LayoutConfig, overrides: Sequence[str]) -> str:
+    """A `layout` node for the recipe in `overrides`, with any other rule of its presets switched off."""
+    node = plain(layout)
+    for lines in ([], [line for line in overrides if not key_of(line).startswith("layout")]):
+        for section, rules in plain(load_layout(lines).layout).items():
+            if section in RULE_SECTIONS:
+                node[section] |= {name: None for name in rules if name not in node[section]}
+    return yaml.safe_dump({"layout": _escaped(node)}, sort_keys=False, default_flow_style=None, width=110)
 
 
 def compose(overrides: Sequence[str], stored: dict[str, Any] | None = None) -> DictConfig:
@@ -212,7 +224,9 @@ def _validated(composed: DictConfig, only: Sequence[str] | None = None) -> Confi
     except OmegaConfBaseException as error:
         raise UserError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from None
     _share_revision(cast(dict, node))
-    return validate(parse(Config, node))
+    config = parse(Config, node)
+    params = dict(sorted(config.layout.params.items(), key=lambda rule: not rule[0].startswith(INFERRED)))
+    return validate(replace(config, layout=replace(config.layout, params=params)))
 
 
 def _share_revision(node: dict[str, Any]) -> None:

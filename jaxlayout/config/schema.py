@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, NewType
 FORMAT = 1
 """The version of a run folder, stamped into its config.yaml."""
 
-INFERRED = "auto_"
-"""How the names of inferred rules begin."""
+INFERRED = "inferred_"
+"""How the names of inferred rules begin. They stand first, also when pasted on top of a preset."""
 
 Count = Annotated[int, (1, 2**31 - 1)]
 Natural = Annotated[int, (0, 2**31 - 1)]

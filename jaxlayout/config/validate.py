@@ -3,7 +3,7 @@
 from jaxlayout.config.schema import Config, MeshConfig
 from jaxlayout.errors import UserError, suggestion
 
-_RULE_KEYS = {
+RULE_SECTIONS = {
     "params": ("spec", "split", "memory"),
     "optimizer": ("spec", "split", "memory"),
     "inputs": ("spec", "split"),
@@ -69,7 +69,7 @@ def _check_mesh(mesh: MeshConfig) -> None:
 
 
 def _check_rule_keys(config: Config) -> None:
-    for section, allowed in _RULE_KEYS.items():
+    for section, allowed in RULE_SECTIONS.items():
         for name, rule in getattr(config.layout, section).items():
             where = f"layout.{section}.{name}"
             given = [key for key in ("spec", "split", "memory", "policy") if getattr(rule, key) is not None]

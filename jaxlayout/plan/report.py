@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jaxlayout.config.schema import Config, MeshConfig
+from jaxlayout.config.schema import INFERRED, Config, LayoutConfig, MeshConfig
 from jaxlayout.errors import UserError, log
 from jaxlayout.layout.mesh import planned_sizes
 from jaxlayout.plan.compiler.backend import find_backend, reserve_devices
@@ -28,9 +28,23 @@ class Report:
     compiled: Compiled | None = None
     """Of the search's best candidate, where there is one."""
 
+    def rules(self) -> LayoutConfig:
+        """The best candidate's, if there is one. An inferred rule says `units` only if they hold it back."""
+        best = self.search.candidates[0] if self.search and self.search.candidates else self
+        layout, size = best.arrangement.layout, best.arrangement.layout.mesh.get("tensor", 1)
+        params = {
+            name: replace(rule, units=None)
+            if name.startswith(INFERRED) and (rule.units or 0) % size == 0
+            else rule
+            for name, rule in layout.rules.params.items()
+        }
+        return replace(layout.rules, params=params)
+
     def to_json(self) -> dict[str, Any]:
         modules = [path for paths in self.arrangement.blueprint.task.modules for path in paths]
         form = self.arrangement.layout.to_json() | {"modules": modules}
+        if self.arrangement.findings:
+            form["inferred"] = list(self.arrangement.findings)
         if self.estimate:
             form["estimate"] = self.estimate.to_json()
         if self.compiled:

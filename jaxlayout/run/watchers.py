@@ -10,6 +10,7 @@ import numpy as np
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.layout.record import Leaf
 from jaxlayout.run.failures import Failure
+from jaxlayout.step.task import tokens_an_example
 
 Line = dict[str, Any]
 """A step's metrics, as metrics.jsonl holds them."""
@@ -101,6 +102,6 @@ def work_per_step(
 ) -> dict[str, float]:
     """For each rate, the amount that a step's seconds divide."""
     work: dict[str, float] = {"examples_per_second": batch_size}
-    if "inputs" in fields and fields["inputs"].shape and "int" in fields["inputs"].dtype:
-        work["tokens_per_second"] = batch_size * math.prod(fields["inputs"].shape)
+    if tokens := tokens_an_example(fields):
+        work["tokens_per_second"] = batch_size * tokens
     return work | ({"mfu": peak_seconds} if peak_seconds else {})

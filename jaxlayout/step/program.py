@@ -14,7 +14,7 @@ from jaxlayout.errors import UserError
 from jaxlayout.layout.record import ways
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.step.gradients import Objective
-from jaxlayout.step.passes.guard import needs_guard, with_guard
+from jaxlayout.step.passes.guard import after, guard_products, needs_guard
 from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.rewrite import Rewrite
 from jaxlayout.step.state import keys_after, model_arrays
@@ -157,8 +157,13 @@ class Program:
                 "The model uses an array that is made from its random keys but is not part of its state: it "
                 "is in a closure, a static field or a global. Keep it in a variable or an array attribute."
             )
-        if guarded and needs_guard(self.mesh.abstract_mesh):
-            return trace(with_guard(traced, arguments, outputs, self.mesh.abstract_mesh))
+        passes = [*self.tuning.last_passes, *[guard_products] * needs_guard(self.mesh.abstract_mesh)]
+        if (
+            guarded
+            and passes
+            and (edited := after(passes, traced, arguments, outputs, self.mesh.abstract_mesh))
+        ):
+            return trace(edited)
         return traced
 
     def _step(self, state: Arrays, done: jax.Array, batch: Arrays) -> tuple[Arrays, jax.Array, Arrays]:

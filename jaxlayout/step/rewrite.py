@@ -18,10 +18,10 @@ from jaxlayout.layout.shardings import sharding
 from jaxlayout.layout.step import StepLayout
 from jaxlayout.step.hooks import Rules
 from jaxlayout.step.passes.gather import gather_weights
-from jaxlayout.step.passes.guard import guard_products, needs_guard
+from jaxlayout.step.passes.guard import Pins, guard_products, needs_guard
 from jaxlayout.step.passes.modules import constrain_scopes, remat_policies, rematerialise
 from jaxlayout.step.tuning import CpuTuning, Tuning, is_cpu
-from jaxlayout.trace.graph import Graph, Op, Paths, Value, flat, read
+from jaxlayout.trace.graph import SEALED, Graph, Op, Paths, Value, flat, read
 from jaxlayout.trace.origins import Origins, input_names
 from jaxlayout.trace.replay import replay
 
@@ -94,7 +94,9 @@ class OwnLoopRewrite(Rewrite):
         if not needs_guard(self.mesh):
             return graph.ops
         specs = [self.weights[name][0] for name in names]
-        return guard_products(graph, specs, (), self.mesh, unsure=Origins(graph, names).from_data)
+        return guard_products(
+            graph.ops, Pins(graph, specs, (), self.mesh, Origins(graph, names).from_data), SEALED
+        )
 
     def _modules(self, op: Op) -> list[Paths]:
         return op.named_scopes

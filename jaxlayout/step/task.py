@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -153,3 +154,9 @@ class Task:
             *shapes
         )
         return survey.modules, traced
+
+
+def tokens_an_example(fields: Mapping[str, Leaf]) -> int | None:
+    """Where the field `inputs` holds whole numbers."""
+    inputs = fields.get("inputs")
+    return math.prod(inputs.shape) if inputs and inputs.shape and "int" in inputs.dtype else None

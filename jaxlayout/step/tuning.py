@@ -7,6 +7,8 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxlayout.step.passes.guard import LastPass
+from jaxlayout.step.passes.partial_sums import sum_once
 from jaxlayout.step.passes.plain_products import flatten_products
 from jaxlayout.trace.graph import Op, equations
 
@@ -19,6 +21,11 @@ class Tuning:
     @property
     def passes(self) -> list[Callable[[list[Op]], list[Op]]]:
         """These follow the layout's own."""
+        return []
+
+    @property
+    def last_passes(self) -> list[LastPass]:
+        """These precede the guard."""
         return []
 
     def keeps(self, weights: int, activations: int) -> bool:
@@ -39,6 +46,10 @@ class CpuTuning(Tuning):
     @property
     def passes(self) -> list[Callable[[list[Op]], list[Op]]]:
         return [flatten_products] if self.batch_alone else []
+
+    @property
+    def last_passes(self) -> list[LastPass]:
+        return [] if self.batch_alone else [sum_once]
 
     def keeps(self, weights: int, activations: int) -> bool:
         """A gather overlaps with nothing here, so a weight is kept if a device's activations are larger."""

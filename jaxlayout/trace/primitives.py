@@ -51,6 +51,11 @@ def picked_dims(op: Op) -> list[int]:
     return [op.params.get("axis", 0)] if op.name in ("take_slice", "unstack") else []
 
 
+def contracted_dims(op: Op) -> list[tuple[int, int]]:
+    """The pairs of dimensions that a plain product sums over."""
+    return list(zip(*op.params["dimension_numbers"][0], strict=True)) if op.name == "dot_general" else []
+
+
 def transposed_operands(op: Op) -> list[int]:
     """A product's operands with free dimensions on both sides of a shared one, which have to be copied."""
     if op.name != "dot_general":

@@ -64,11 +64,7 @@ def test_a_transformers_traffic_is_what_the_compiler_emits():
         emitted = [c for c in found["compiled"]["collectives"] if c["axes"] == [axis]]
         assert {collective["op"] for collective in emitted} == {"all-reduce"}
         estimated = sum(found["estimate"]["traffic_bytes"][axis].values())
-        # The CPU compiler sums q's, k's and v's gradients apart, where the TPU's and the estimate sum once.
-        slack = 3 * 4 * (16 * 128 * 256 * 4) * (axis == "tensor")
-        assert estimated + slack == pytest.approx(
-            sum(collective["bytes"] for collective in emitted), rel=0.02
-        )
+        assert estimated == pytest.approx(sum(collective["bytes"] for collective in emitted), rel=0.02)
 
 
 def test_remat_keeps_one_input_for_each_layer():
@@ -162,3 +158,13 @@ def test_an_activation_with_a_parameters_shape_is_still_an_activation():
 
     usual, alike = tensor_traffic(), tensor_traffic("train.batch_size=3", "data.length=256")
     assert alike == {"weights": 0, "activations": usual["activations"] * 3 * 256 // TOKENS}
+
+
+def test_a_runs_budget_by_hand():
+    found = plan(STACK, "train.steps=1000", "--hardware", "h100-16")["estimate"]
+    budget, seconds = found["budget"], found["step_seconds"]
+    assert budget["examples_per_second"] == pytest.approx(16 / seconds)
+    assert budget["days"] == pytest.approx(1000 * seconds / 86400)
+    assert 0 <= budget["checkpoint_bytes"] - 4 * WEIGHTS < 100
+    # In each of FSDP's three collectives, a device sends the other host its own sixteenth.
+    assert budget["network_bytes"] == 3 * 4 * WEIGHTS // 16

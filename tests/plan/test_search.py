@@ -6,7 +6,7 @@ from jaxlayout.plan import report
 from jaxlayout.plan.compiler.compiled import Compiled
 from jaxlayout.plan.search import ranking as search
 from tests.plan.plans import STACK, hardware_file, output, plan
-from tests.runs import metrics
+from tests.runs import REGRESSION, metrics
 
 WIDE = [STACK, "model.width=8192", "model.layers=8", "train.compute_dtype=bfloat16", "train.batch_size=64"]
 ONLY_FSDP = [
@@ -93,3 +93,23 @@ def test_a_candidate_that_the_compiler_refuses_gives_way(tmp_path, own_layout_on
     monkeypatch.setattr(report, "compile_plan", lambda *given: answers.pop()(*given))
     found = plan(*arguments, "--compile")
     assert found["candidates"] == rest and found["compiled"]["temp_bytes"] > 0
+
+
+def test_a_recipe_with_no_layout_gets_inferred_rules_and_remat_and_layouts_that_differ(tmp_path):
+    rack = hardware_file(tmp_path, memory_gib=0.5, link_bandwidth=1e9)
+    wide = [
+        "model.width=2048",
+        "model.layers=4",
+        "mesh.simulate=null",
+        "train.batch_size=2",
+        "data.length=2048",
+    ]
+    arguments = [f"+recipe={REGRESSION}", *wide, "data.examples=2", "--hardware", rack, "--search"]
+    candidates = plan(*arguments)["candidates"]
+    first = load_config(overrides=candidates[0]["overrides"])
+    assert "tensor" in first.layout.infer and first.mesh.axes["tensor"] > 1
+    assert any('match:["blocks/*"]' in line for candidate in candidates for line in candidate["overrides"])
+    assert len({candidate["step_seconds"] for candidate in candidates}) == len(candidates) > 2
+    assert all(load_config(overrides=c["overrides"]).mesh.axes["expert"] == 1 for c in candidates)
+    *_, verdict, _, command = output(*arguments).splitlines()
+    assert verdict.startswith("It fits") and command.startswith("jaxlayout train ")

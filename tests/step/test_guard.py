@@ -16,7 +16,7 @@ from jaxlayout.layout.mesh import build_mesh
 from jaxlayout.layout.paths import flatten, nest
 from jaxlayout.run.start import initial_state
 from jaxlayout.step import update
-from jaxlayout.step.passes.guard import with_guard
+from jaxlayout.step.passes.guard import after, guard_products
 from jaxlayout.trace.graph import flat, read
 from tests.runs import CUBE, assert_close, first_gradient, program
 
@@ -30,7 +30,9 @@ def test_the_smallest_faulty_product_is_right_though_neither_operand_is_a_weight
     a, b = np.arange(128.0, dtype="f4").reshape(16, 8), np.arange(64.0, dtype="f4").reshape(8, 8)
     arguments = jax.device_put((a, b), (rows, both))
     traced = jax.jit(lambda a, b: jnp.einsum("ij,kj->ik", a, b), out_shardings=rows).trace(*arguments)
-    guarded = jax.jit(with_guard(traced, arguments, rows, mesh.abstract_mesh), out_shardings=rows)
+    guarded = jax.jit(
+        after([guard_products], traced, arguments, rows, mesh.abstract_mesh), out_shardings=rows
+    )
     np.testing.assert_array_equal(guarded(*arguments), a @ b.T)
 
 

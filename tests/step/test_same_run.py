@@ -68,13 +68,15 @@ def on_one_device(*overrides):
 def layouts(draw):
     axes = draw(st.permutations(["data", "fsdp", "expert", "context", "tensor"]))[:3]
     overrides = mesh(**dict.fromkeys(axes, 2))
-    for number, pattern in enumerate(
-        ["blocks/0/up/kernel", "blocks/1/up/kernel", "**/down/kernel", "**/bias"]
-    ):
+    patterns = ["blocks/0/up/kernel", "**/bias", "blocks/1/up/kernel", "**/down/kernel"]
+    if inferred := draw(st.booleans()):
+        overrides, patterns = ["layout=auto", *overrides], patterns[:2]
+    for number, pattern in enumerate(patterns):
         rank = 1 if "bias" in pattern else 2
         places = [(axis, draw(st.integers(-1, rank - 1))) for axis in draw(st.permutations(axes))]
         spec = ",".join(f"[{','.join(axis for axis, at in places if at == dim)}]" for dim in range(rank))
-        overrides.append(f"+layout.params.r{number}={{match:{pattern},spec:[{spec}]}}")
+        if not inferred or draw(st.booleans()):
+            overrides.append(f"+layout.params.r{number}={{match:{pattern},spec:[{spec}]}}")
     extras = [
         "+layout.remat.blocks={match:blocks/*,policy:dots_saveable}",
         "+layout.inputs.sequence={match:[x,y],spec:[[data,fsdp,expert],context,null]}",

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from jaxlayout.layout.folding import fold
@@ -12,6 +12,7 @@ from jaxlayout.plan.cost.network import Network
 from jaxlayout.plan.cost.partition import Shard, Share, partition
 from jaxlayout.plan.cost.traced_step import TracedStep
 from jaxlayout.step.placement import Arrangement
+from jaxlayout.step.task import tokens_an_example
 from jaxlayout.trace.primitives import REDUCTIONS, is_recomputed
 from jaxlayout.trace.splits import parts
 
@@ -63,6 +64,18 @@ class Times:
 
 
 @dataclass(frozen=True)
+class Budget:
+    """What the whole run takes, at the estimated step time."""
+
+    examples_per_second: float
+    tokens_per_second: float | None
+    days: float
+    checkpoint_bytes: int
+    network_bytes: int
+    """What a device sends to other hosts or slices in a step."""
+
+
+@dataclass(frozen=True)
 class Estimate:
     hardware: Hardware
     memory: Memory
@@ -72,6 +85,7 @@ class Estimate:
     recomputed: float
     """The share of FLOPs that remat repeats."""
     caveats: list[str]
+    budget: Budget
 
     @property
     def verdict(self) -> str:
@@ -88,6 +102,7 @@ class Estimate:
             "traffic_bytes": self.traffic,
             "step_seconds": self.times.step,
             "bound": self.times.bound,
+            "budget": asdict(self.budget),
         }
 
 
@@ -104,7 +119,7 @@ def estimate(
         return not (fused and shard.whole in step.scores)
 
     memory = _memory(arrangement, step, share, peak_buffers(share, is_stored))
-    traffic, weights, activations = _traffic(step, share, Network(hardware, mesh, dcn))
+    traffic, crossing, weights, activations = _traffic(step, share, Network(hardware, mesh, dcn))
     compute, repeated, moved = 0.0, 0.0, 2.0 * (memory.kinds["params"] + memory.kinds["optimizer"])
     for work in share.work:
         if work.flops:
@@ -121,7 +136,13 @@ def estimate(
         caveats.append(
             "JAX takes only 75% of a GPU's memory unless you set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95."
         )
-    return Estimate(hardware, memory, traffic, times, repeated / compute if compute else 0.0, caveats)
+    train, tokens = arrangement.step.train, tokens_an_example(arrangement.blueprint.task.fields)
+    rate, stored = (
+        train.batch_size / times.step,
+        sum(array.bytes for array in arrangement.layout.arrays.values()),
+    )
+    budget = Budget(rate, tokens and tokens * rate, train.steps * times.step / 86400, stored, crossing)
+    return Estimate(hardware, memory, traffic, times, repeated / compute if compute else 0.0, caveats, budget)
 
 
 def _caveats(arrangement: Arrangement, step: TracedStep, traffic: dict[str, dict[str, int]]) -> Iterator[str]:
@@ -179,9 +200,9 @@ def _memory(arrangement: Arrangement, step: TracedStep, share: Share, buffers: l
 
 def _traffic(
     step: TracedStep, share: Share, network: Network
-) -> tuple[dict[str, dict[str, int]], float, float]:
+) -> tuple[dict[str, dict[str, int]], int, float, float]:
     sent = {axis: {"weights": 0, "activations": 0} for axis, size in network.mesh.items() if size > 1}
-    seconds = {"weights": 0.0, "activations": 0.0}
+    seconds, crossing = {"weights": 0.0, "activations": 0.0}, 0.0
     for work in share.work:
         if not work.among:
             continue
@@ -190,9 +211,10 @@ def _traffic(
         size *= {"all-gather": parts(work.among), "all-reduce": 2}.get(work.name, 1)
         exchange = work.name == "all-to-all"
         seconds[kind] += size * (network.exchange_seconds if exchange else network.seconds)(work.among)
+        crossing += size * network.crossing(work.among, exchange)
         # The innermost axis carries the whole array, and each further one what is left to each device.
         for axis in reversed(sent):
             ways = parts(factor for factor in work.among if factor.axis == axis)
             sent[axis][kind] += size - size // ways
             size = size if exchange else size // ways
-    return sent, seconds["weights"], seconds["activations"]
+    return sent, int(crossing), seconds["weights"], seconds["activations"]

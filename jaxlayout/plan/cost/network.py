@@ -34,6 +34,7 @@ class Network:
                     self.places[factor] = _Place(side, self.shape[side] // free[side])
                     free[side] //= factor.size
                     left //= factor.size
+        self._slow = hardware.network_bandwidth or hardware.link_bandwidth
         self.seconds = functools.cache(self._seconds)
 
     def is_fast(self, axis: str) -> bool:
@@ -42,23 +43,22 @@ class Network:
     def _seconds(self, among: frozenset[Factor]) -> float:
         """For each byte of an array that these devices gather."""
         near = [factor for factor in among if factor in self.places]
-        inside, across = parts(near), parts(among) // parts(near)
-        seconds = (1 - 1 / inside) / self._bandwidth(near) if near else 0.0
-        if across > 1:
-            # Each device sends its own piece over the slow network, and the fast links share the pieces out.
-            slow = self.hardware.network_bandwidth or self.hardware.link_bandwidth
-            seconds = max(seconds, (1 - 1 / across) / (inside * slow))
-        return seconds
+        seconds = (1 - 1 / parts(near)) / self._bandwidth(near) if near else 0.0
+        # Each device sends its own piece over the slow network, and the fast links share the pieces out.
+        return max(seconds, self.crossing(among, False) / self._slow)
+
+    def crossing(self, among: frozenset[Factor], exchange: bool) -> float:
+        """The share of a gathered array, or of a device's part in an exchange, on the slow network."""
+        inside = parts(factor for factor in among if factor in self.places)
+        return (1 - inside / parts(among)) / (1 if exchange else inside)
 
     def exchange_seconds(self, among: frozenset[Factor]) -> float:
         """For each byte that a device holds in an all-to-all."""
         near = [factor for factor in among if factor in self.places]
-        far = 1 - parts(near) / parts(among)
         hops = 1.0
         if near and self.hardware.torus:  # A piece crosses about a quarter of a side, on average.
             hops = max(1, parts(near) ** (1 / len(self._sides(near))) / 4)
-        slow = self.hardware.network_bandwidth or self.hardware.link_bandwidth
-        return max(self.seconds(frozenset(near)) * hops, far / slow)
+        return max(self.seconds(frozenset(near)) * hops, self.crossing(among, True) / self._slow)
 
     def _sides(self, factors: Collection[Factor]) -> set[int]:
         return {self.places[factor].side for factor in factors}

@@ -70,7 +70,7 @@ def _estimate(estimate: Estimate) -> dict[str, Any]:
         "traffic": [[axis, sent["weights"], sent["activations"]] for axis, sent in estimate.traffic.items()],
         "step": wording.step_time(estimate),
         "times": [[part, s, wording.format_seconds(s)] for part, s in wording.time_parts(estimate).items()],
-        "caveats": estimate.caveats,
+        "caveats": [wording.budget(estimate), *estimate.caveats],
     }
 
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jaxlayout.errors import printable
+from jaxlayout.errors import listed, printable
 from jaxlayout.layout.folding import fold
 from jaxlayout.layout.mistakes import Mistakes
 from jaxlayout.layout.record import Layout, Placement, format_spec
@@ -26,6 +26,8 @@ def print_layout(arrangement: Arrangement) -> None:
     ]
     print_table(["input", "shape", "spec", "shard", "rule"], inputs)
     print_table(["module", "output", "spec", "rule", "remat"], _module_rows(arrangement))
+    if arrangement.findings:
+        print(printable(f"Inferred from the traced model:\n{listed(arrangement.findings)}"))
     for memory, place in (("device", "on each device"), ("pinned_host", "in host memory, for each device")):
         totals = layout.bytes_per_device(memory)
         if any(totals.values()):

@@ -13,6 +13,8 @@ from jaxlayout.sizes import format_bytes
 
 
 def print_report(report: Report) -> None:
+    if report.search:
+        return _print_search(report.search, report.compiled)
     print_layout(report.arrangement)
     if report.estimate:
         _print_estimate(report.estimate)
@@ -20,12 +22,9 @@ def print_report(report: Report) -> None:
         print_table(
             ["override that would help", "estimated peak", "verdict"], map(wording.remedy, report.remedies)
         )
-    if report.estimate and report.estimate.verdict != "fits" and not report.search:
+    if report.estimate and report.estimate.verdict != "fits":
         _say("--search tries other meshes, and changes in combination.")
-    if report.search:
-        _print_search(report.search)
-    if report.compiled:
-        _print_compiled(report.compiled, bool(report.search and report.search.candidates))
+    return _print_compiled(report.compiled, of_candidate=False)
 
 
 def _say(*lines: str) -> None:
@@ -44,25 +43,31 @@ def _print_estimate(estimate: Estimate) -> None:
         [part, wording.format_seconds(seconds)] for part, seconds in wording.time_parts(estimate).items()
     ]
     print_table(["roofline", "time"], times)
-    _say(*estimate.caveats, wording.step_time(estimate), wording.verdict(estimate))
+    _say(*estimate.caveats, wording.step_time(estimate), wording.budget(estimate), wording.verdict(estimate))
     if estimate.verdict != "fits":
         print_table(
             ["largest items", "memory"], ([name, format_bytes(size)] for name, size in memory.largest)
         )
 
 
-def _print_search(search: Search) -> None:
-    _say("", "Search, by estimated step time", *wording.search_notes(search))
+def _print_search(search: Search, compiled: Compiled | None) -> None:
+    """What matters most comes last, where the eye lands."""
+    _say(f"Search on {search.trials.hardware.name}, by estimated step time")
     for place, candidate in enumerate(search.candidates, 1):
         step, peak = candidate.estimate.times.step, candidate.estimate.memory.peak
         why = wording.reason(candidate, search.candidates[0])
         _say("", f"{place}. {wording.format_seconds(step)}, {format_bytes(peak)}; {why}")
         _say(f"   {shlex.join(candidate.changes) or 'as it stands'}")
-    if search.candidates:
-        _say("", f"jaxlayout train {shlex.join(search.candidates[0].overrides)}")
+    _print_compiled(compiled, bool(search.candidates))
+    _say("", *wording.search_notes(search))
+    for best in search.candidates[:1]:
+        _say(*best.estimate.caveats, wording.step_time(best.estimate), wording.budget(best.estimate))
+        _say(wording.verdict(best.estimate), "", f"jaxlayout train {shlex.join(best.overrides)}")
 
 
-def _print_compiled(compiled: Compiled, of_candidate: bool) -> None:
+def _print_compiled(compiled: Compiled | None, of_candidate: bool) -> None:
+    if not compiled:
+        return
     subject = "The best candidate, compiled" if of_candidate else "Compiled"
     _say("", f"{subject} with {compiled.backend}", wording.compiled_memory(compiled))
     rows = (

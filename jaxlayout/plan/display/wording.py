@@ -44,6 +44,25 @@ def step_time(estimate: Estimate) -> str:
     return f"Estimated step time: {format_seconds(times.step)} at peak rates, bound by {times.bound}."
 
 
+def budget(estimate: Estimate) -> str:
+    run = estimate.budget
+    rate = (
+        f"{run.tokens_per_second:,.0f} tokens"
+        if run.tokens_per_second
+        else f"{run.examples_per_second:,.1f} examples"
+    )
+    units = (("days", 1), ("hours", 24), ("minutes", 1440))
+    total = next((f"{run.days * n:,.1f} {unit}" for unit, n in units if run.days * n >= 1), "under a minute")
+    crossing = (
+        f"A device sends {format_bytes(run.network_bytes)} a step" if run.network_bytes else "Nothing is sent"
+    )
+    return (
+        f"That is {rate} a second, and {total} for the run. "
+        f"A checkpoint takes {format_bytes(run.checkpoint_bytes)}. "
+        f"{crossing} to other {'slices' if estimate.hardware.torus else 'hosts'}."
+    )
+
+
 def time_parts(estimate: Estimate) -> dict[str, float]:
     times = estimate.times
     remat = f" ({estimate.recomputed:.0%} remat)" * (estimate.recomputed > 0.005)
@@ -74,10 +93,11 @@ def reason(candidate: Candidate, best: Candidate) -> str:
     own, first = candidate.estimate.times, best.estimate.times
     if candidate is best:
         return f"fastest; bound by {own.bound}"
-    if candidate.rank[0] == best.rank[0]:
-        costs = zip(("more traffic", "remat", "more memory"), candidate.rank[1:], best.rank[1:], strict=True)
-        return "as fast" + next((f", with {cost}" for cost, this, that in costs if this > that), "")
     slower = f"{own.step / first.step - 1:.1%} slower"
+    if candidate.estimate.verdict != best.estimate.verdict:
+        return f"{slower}, and too tight to call without --compile"
+    if candidate.rank[0] <= best.rank[0]:
+        return "as fast, with more memory"
     if own.activations - first.activations >= (own.step - first.step) / 2:
         return f"{slower}: waits for more activations on the links"
     if own.weights > max(own.compute, own.memory):

@@ -19,9 +19,10 @@ SHOWN = 5
 MAX_EFFORT = 600_000
 """Under a minute. A model whose layers are not scanned can reach it."""
 _REFINED = 20
+_TIE = 1.01
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Candidate:
     choice: Choice
     arrangement: Arrangement
@@ -30,11 +31,10 @@ class Candidate:
     overrides: list[str]
 
     @property
-    def rank(self) -> tuple[float, float, bool, int]:
-        """Times that agree to three digits are a tie, settled by traffic, then remat, then memory."""
+    def rank(self) -> tuple[float, int, float]:
+        """Times that agree to three digits are a tie, settled by memory and then by traffic."""
         times = self.estimate.times
-        step, traffic = (float(f"{seconds:.3g}") for seconds in (times.step, times.communication))
-        return step, traffic, bool(self.arrangement.step.rules.remat), self.estimate.memory.peak
+        return float(f"{times.step:.3g}"), self.estimate.memory.peak, times.communication
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -72,7 +72,11 @@ class Search:
             best = self._try([replace(candidate.choice, remat=remat) for candidate in best], share)
             found += best
         safe = [candidate for candidate in found if candidate.estimate.verdict == "fits"]
-        self.candidates = sorted(safe or found, key=lambda candidate: candidate.rank)[:SHOWN]
+        slowest = max((candidate.rank[0] for candidate in safe), default=0)
+        spare = [
+            candidate for candidate in found if candidate not in safe and candidate.rank[0] > _TIE * slowest
+        ]
+        self.candidates = _different(sorted(safe + spare, key=lambda candidate: candidate.rank))
         return self
 
     def _could_fit(self, memory: Memory, accumulate: int) -> bool:
@@ -101,7 +105,7 @@ class Search:
 
     def _distinct(self, choices: Sequence[Choice]) -> Iterator[Choice]:
         """Those that divide, keep tensor axes on fast links, hold the state, and differ from the rest."""
-        hardware, seen = self.trials.hardware, set()
+        hardware, dcn, seen = self.trials.hardware, self.trials.config.mesh.dcn, set()
         for choice in choices:
             if self.trials.effort > MAX_EFFORT // 2:
                 self.counts["untried"] += 1
@@ -115,9 +119,11 @@ class Search:
             data_axes = {axis for field in inputs for axes in field.spec for axis in axes}
             model_axes = {axis for array in layout.arrays.values() for axes in array.spec for axis in axes}
             others = [axis for axis, size in choice.mesh.items() if size > 1 and axis not in data_axes]
-            network = Network(hardware, choice.mesh, self.trials.config.mesh.dcn)
+            network = Network(hardware, choice.mesh, dcn)
             key = tuple(array.shard_shape for array in (*layout.arrays.values(), *inputs))
-            if key in seen or not model_axes.issuperset(others):
+            # An axis that splits only the batch is `data` by another name.
+            idle = {a for a in arrangement.step.batch_axes[1:] if choice.mesh[a] > 1} - model_axes - set(dcn)
+            if key in seen or idle or not model_axes.issuperset(others):
                 continue
             if not all(network.is_fast(axis) for axis in others if axis not in (layout.ensemble or ())):
                 self.counts["slow"] += 1
@@ -150,8 +156,30 @@ class Search:
         return found
 
 
+def _different(ranked: list[Candidate]) -> list[Candidate]:
+    """Of those that are as fast as each other, the smallest stands for all, unless too few would be left."""
+    ties: list[list[Candidate]] = []
+    for candidate in ranked:
+        if not ties or candidate.estimate.times.step > _TIE * ties[-1][0].estimate.times.step:
+            ties.append([])
+        ties[-1].append(candidate)
+    shown = [min(tied, key=lambda candidate: candidate.rank[1:]) for tied in ties][:SHOWN]
+    for candidate in ranked:
+        sizes = (
+            abs(candidate.rank[1] / other.rank[1] - 1)
+            for tied in ties
+            if candidate in tied
+            for other in shown
+            if other in tied
+        )
+        if len(shown) < SHOWN and min(sizes, default=0) > 0.05:
+            shown.append(candidate)
+    places = {candidate: place for place, tied in enumerate(ties) for candidate in tied}
+    return sorted(shown, key=lambda candidate: (places[candidate], candidate.rank[1]))
+
+
 def _named_axes(rules: LayoutConfig) -> set[str]:
-    named = {*rules.batch, *(axis for axes in rules.logical.values() for axis in axes)}
+    named = {*rules.batch, *rules.infer, *(axis for axes in rules.logical.values() for axis in axes)}
     for section in (rules.params, rules.optimizer, rules.inputs):
         for rule in section.values():
             named.update(rule.split or (), *(entry for entry in rule.spec or () if isinstance(entry, tuple)))

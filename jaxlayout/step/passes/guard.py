@@ -13,10 +13,10 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxlayout.trace.dimensions import slides
-from jaxlayout.trace.graph import SEALED, Graph, Op, Value, flat, read
+from jaxlayout.trace.graph import Graph, Op, Value, every, flat, read
 from jaxlayout.trace.primitives import PRODUCTS
 from jaxlayout.trace.replay import constraining, edited, replay
-from jaxlayout.trace.splits import Specs, spec_of
+from jaxlayout.trace.splits import Agreement, Specs, spec_of
 
 _SCOPE = "jaxlayout.guard"
 
@@ -25,47 +25,30 @@ def needs_guard(mesh: AbstractMesh) -> bool:
     return sum(size > 1 for size in mesh.shape.values()) > 1
 
 
-def with_guard(
-    traced: jax.stages.Traced, arguments: Any, shardings: Any, mesh: AbstractMesh
-) -> Callable[..., Any]:
-    """The function that was traced with these arguments and output shardings. It cannot be differentiated."""
-    graph = read(traced.jaxpr)
-    inputs = [getattr(getattr(a, "sharding", None), "spec", ()) for a in jax.tree.leaves(arguments)]
-    outputs = jax.tree.leaves(jax.tree.broadcast(shardings, traced.out_info))
-    graph.ops = guard_products(graph, inputs, outputs, mesh, sealed=())
+class Pins:
+    """How a graph's products are best split. `inputs` and `outputs` are as for `Specs`."""
 
-    def guarded(*arguments: Any) -> Any:
-        return jax.tree.unflatten(
-            jax.tree.structure(traced.out_info), replay(graph, jax.tree.leaves(arguments))
-        )
+    def __init__(
+        self,
+        graph: Graph,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
+        mesh: AbstractMesh,
+        unsure: Callable[[Value], bool] = lambda _: False,
+    ) -> None:
+        """`unsure` tells the values that may be split further than the graph shows."""
+        self.mesh, self._unsure = mesh, unsure
+        self.specs = Specs(replace(graph, ops=flat(graph.ops)), inputs, outputs)
+        self._splits = self.specs.spread(mesh.shape)
 
-    return guarded
+    def agreement(self, op: Op) -> Agreement:
+        return self.specs.agree(op, self._splits)
 
-
-def guard_products(
-    graph: Graph,
-    inputs: Sequence[Any],
-    outputs: Sequence[Any],
-    mesh: AbstractMesh,
-    sealed: Sequence[str] = SEALED,
-    unsure: Callable[[Value], bool] = lambda _: False,
-) -> list[Op]:
-    """`unsure` tells the values that may be split further than the graph shows."""
-    ops = flat(graph.ops)
-    if not any(op.name in PRODUCTS for op in ops):
-        return graph.ops
-    specs = Specs(replace(graph, ops=ops), inputs, outputs)
-    splits = specs.spread(mesh.shape)
-
-    def edit(op: Op, _: Any) -> list[Op] | None:
-        if op.name not in PRODUCTS:
-            return None
-        agreed, named = specs.agree(op, splits), specs.labels[op]
+    def of(self, op: Op) -> list[NamedSharding]:
+        """For each operand, and then the result."""
+        agreed, named = self.agreement(op), self.specs.labels[op]
         sure = {
-            name
-            for value, names in zip(op.inputs, named, strict=False)
-            if not unsure(value)
-            for name in names
+            name for v, names in zip(op.inputs, named, strict=False) if not self._unsure(v) for name in names
         }
 
         def entry(axes: tuple[str, ...] | None, name: Any) -> Any:
@@ -73,14 +56,45 @@ def guard_products(
             left_open = axes is None or slides(op, name) or not (axes or name in sure)
             return PartitionSpec.UNCONSTRAINED if left_open else axes or None
 
-        *pins, last = (
-            NamedSharding(mesh, PartitionSpec(*map(entry, spec_of(split, mesh.shape), names)))
+        return [
+            NamedSharding(self.mesh, PartitionSpec(*map(entry, spec_of(split, self.mesh.shape), names)))
             for split, names in zip((*agreed.operands, *agreed.results), named, strict=True)
-        )
+        ]
+
+
+LastPass = Callable[[list[Op], Pins], list[Op]]
+"""Edits a whole step, after it has been differentiated."""
+
+
+def guard_products(ops: list[Op], pins: Pins, sealed: Sequence[str] = ()) -> list[Op]:
+    def edit(op: Op, _: Any) -> list[Op] | None:
+        if op.name not in PRODUCTS:
+            return None
+        *firsts, last = pins.of(op)
         steps = [
-            constraining(v, Value.of(v), pin, op, _SCOPE) for v, pin in zip(op.inputs, pins, strict=True)
+            constraining(v, Value.of(v), pin, op, _SCOPE) for v, pin in zip(op.inputs, firsts, strict=True)
         ]
         product = replace(op, inputs=[step.outputs[0] for step in steps], outputs=[Value.of(op.outputs[0])])
         return [*steps, product, constraining(product.outputs[0], op.outputs[0], last, op, _SCOPE)]
 
-    return edited(graph.ops, edit, sealed)
+    return edited(ops, edit, sealed)
+
+
+def after(
+    passes: Sequence[LastPass], traced: jax.stages.Traced, arguments: Any, shardings: Any, mesh: AbstractMesh
+) -> Callable[..., Any] | None:
+    """What becomes of the function that was traced with these arguments and output shardings, if anything."""
+    graph = read(traced.jaxpr)
+    if not any(op.name in PRODUCTS for op in every(graph.ops)):
+        return None
+    inputs = [getattr(getattr(a, "sharding", None), "spec", ()) for a in jax.tree.leaves(arguments)]
+    pins = Pins(graph, inputs, jax.tree.leaves(jax.tree.broadcast(shardings, traced.out_info)), mesh)
+    for edit in passes:
+        graph.ops = edit(graph.ops, pins)
+
+    def step(*arguments: Any) -> Any:
+        return jax.tree.unflatten(
+            jax.tree.structure(traced.out_info), replay(graph, jax.tree.leaves(arguments))
+        )
+
+    return step

@@ -1,0 +1,168 @@
+"""Inferred tensor rules, against the rules that a person would write and against one device."""
+
+import importlib.util
+import itertools
+
+import optax
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxlayout
+from jaxlayout.config.compose import load_config
+from jaxlayout.errors import UserError
+from jaxlayout.layout.patterns import covering, matches
+from jaxlayout.plan.compiler.hlo import collectives
+from jaxlayout.step.blocks import block_patterns
+from jaxlayout.step.placement import arrange
+from tests.plan.plans import output, plan
+from tests.runs import CUBE, REGRESSION, ROOT, assert_close, first_gradient, losses, mesh, program, run
+from tests.samples.unseen import CASES, by_hand
+
+UNSEEN = ROOT / "tests" / "samples" / "unseen.yaml"
+AUTO = ["layout=auto", *mesh(tensor=4)]
+LANGUAGE = ["loss=next_token", "data=synthetic", "optimizer=sgd", "model.vocab_size=256", "model.layers=2"]
+LANGUAGE += ["model.width=64", "data.length=16", "train.batch_size=4"]
+LLAMA = ["model=llama", *LANGUAGE, "model.mlp_width=128"]
+
+
+def case(name):
+    if name == "equinox" and not importlib.util.find_spec("equinox"):
+        pytest.skip("needs Equinox")
+    return CASES[name]
+
+
+def split_dims(arrangement):
+    """By parameter, the dimension that has the tensor axis."""
+    specs = {a.names[0]: a.spec for a in arrangement.layout.arrays.values() if a.group == "params"}
+    return {path: dim for path, spec in specs.items() for dim, axes in enumerate(spec) if "tensor" in axes}
+
+
+def under(built, *overrides, recipe=None):
+    config = load_config(recipe, overrides)
+    return arrange(built.blueprint, built.arrangement.layout.mesh, config.layout, config.train)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", CASES)
+def test_it_finds_the_rules_that_a_person_would_write(name):
+    model, rules = case(name)
+    built = program(*model, *AUTO, recipe=UNSEEN)
+    assert split_dims(built.arrangement) == split_dims(under(built, *model, *by_hand(rules), recipe=UNSEEN))
+
+
+@pytest.mark.parametrize(
+    ("name", "axes"),
+    [
+        ("attention, runs", {"fsdp": 2, "tensor": 4}),
+        ("attention, grouped", {"tensor": 4}),
+        ("state space", {"data": 2, "fsdp": 2, "tensor": 2}),
+        ("u-net", {"data": 2, "tensor": 2}),
+        ("equinox", {"fsdp": 4, "tensor": 2}),
+    ],
+)
+def test_gradients_are_one_devices(name, axes):
+    model = [*case(name)[0], "layout=auto", "layout.params.fsdp.min_size=0"]
+    split, single = (first_gradient(program(*model, *m, recipe=UNSEEN)) for m in (mesh(**axes), []))
+    assert_close(split[2], single[2])
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        LLAMA,
+        [*LLAMA, "model.scan=true", "model.tie=true"],
+        [*LLAMA, "model.experts=4"],
+        ["model=gpt", *LANGUAGE],
+    ],
+    ids=["llama", "scanned and tied", "experts", "gpt"],
+)
+def test_the_built_in_models_get_their_presets_rules(model):
+    built = program(*model, *AUTO, recipe=None)
+    assert split_dims(built.arrangement) == split_dims(under(built, *model, "layout=transformer"))
+    assert block_patterns(built.blueprint.task) == [
+        "blocks/layer" if "model.scan=true" in model else "blocks/*"
+    ]
+
+
+def test_fewer_key_heads_than_devices_cost_no_more_than_keeping_them_whole():
+    def sent(*rules):
+        built = program(*LLAMA, "model.kv_heads=2", *AUTO, *rules, recipe=None)
+        found = collectives(built.compile_step().as_text(), built.arrangement.layout.mesh)
+        return sum(collective.bytes for collective in found)
+
+    assert sent() <= 1.1 * sent("+layout.params.kv={match:[**/k/*,**/v/*],spec:[]}")
+
+
+def test_a_users_rule_wins_and_the_rest_is_inferred_around_it():
+    built = program(*AUTO)
+    usual = split_dims(built.arrangement)
+    assert usual == {
+        f"blocks/{n}/{p}": d for n in "01" for p, d in [("up/kernel", 1), ("up/bias", 0), ("down/kernel", 0)]
+    }
+    whole = split_dims(
+        under(built, *AUTO, "+layout.params.own={match:blocks/0/**,spec:[]}", recipe=REGRESSION)
+    )
+    assert whole == {path: dim for path, dim in usual.items() if path.startswith("blocks/1")}
+    rows = split_dims(
+        under(
+            built,
+            *AUTO,
+            "+layout.params.own={match:blocks/0/up/kernel,spec:[tensor,null]}",
+            recipe=REGRESSION,
+        )
+    )
+    assert rows == whole | {"blocks/0/up/kernel": 0}
+
+
+def test_a_size_that_does_not_divide_a_set_leaves_it_whole_and_says_so():
+    gpt = ["model=gpt", *LANGUAGE, "model.heads=2", "model.vocab_size=258", *AUTO]
+    arrays = {array["path"]: array for array in plan(*gpt)["arrays"]}
+    split = {path for path, array in arrays.items() if "tensor" in array["spec"]}
+    assert split and all("/mlp/" in path for path in split)
+    assert "4 does not divide 2 units" in arrays["params/blocks/0/attn/q/kernel"]["note"]
+    text = output(*gpt)
+    assert "heads of blocks/*/attn: whole; tensor=4 does not divide 2" in text
+    assert "hidden width of blocks/*/mlp: 3 arrays a block, one all-reduce" in text
+
+
+def test_nothing_to_split_is_an_error_and_not_an_idle_axis():
+    with pytest.raises(UserError, match=r"(?s)nothing to split 3 ways.*does not divide 128"):
+        program("layout=auto", *mesh(tensor=3))
+    with pytest.raises(UserError, match="no model here to trace"):
+        jaxlayout.Setup(overrides=AUTO).init(lambda _: {}, optax.sgd(1))
+
+
+@pytest.mark.parametrize("preset", ["auto", "transformer", "replicated"])
+def test_printed_rules_give_the_same_layout_in_place_of_the_recipes_own(preset, tmp_path):
+    recipe, rest = tmp_path / "run.yaml", ["model=gpt", *LANGUAGE, "model.vocab_size=255", *CUBE]
+    recipe.write_text(f"defaults: [{{layout: {preset}}}]\n")
+    auto = [f"+recipe={recipe}", *rest, "layout=auto"]
+    printed, wanted = output(*auto, "--rules"), plan(*auto)["arrays"]
+    node = yaml.safe_load(printed)["layout"]
+    assert node["infer"] == [] and "blocks/*/attn/q/*" in printed and "blocks/0" not in printed
+    recipe.write_text(recipe.read_text() + printed)
+    assert plan(f"+recipe={recipe}", *rest)["arrays"] == wanted
+
+
+def test_a_run_resumes_and_reshards_to_another_tensor_size(tmp_path):
+    run(tmp_path / "a", "layout=auto", "train.steps=2")
+    for name, overrides in (("b", []), ("c", ["layout=auto"])):
+        jaxlayout.reshard(tmp_path / "a", tmp_path / name, [*overrides, "mesh.axes.tensor=8"])
+        arrays = {array["path"]: array for array in jaxlayout.inspect(tmp_path / name)["arrays"]}
+        assert arrays["params/blocks/1/up/kernel"]["shard_shape"] == [32, 16]
+    jaxlayout.reshard(tmp_path / "a", tmp_path / "d", ["mesh.axes.tensor=3"])
+    assert losses(run(tmp_path / "a", *AUTO)) == pytest.approx(losses(run(tmp_path / "one")), rel=1e-5)
+
+
+_PATHS = tuple(
+    map("/".join, itertools.product(["a/0", "a/1", "b_0", "b_11"], ["Dense_0", "Dense_1"], ["w", "b"]))
+)
+
+
+@pytest.mark.core
+@given(st.sets(st.sampled_from(_PATHS)))
+def test_patterns_match_what_is_wanted_and_nothing_else(wanted):
+    patterns = covering(tuple(sorted(wanted)), _PATHS)
+    assert {path for path in _PATHS if matches(patterns, path)} == wanted and len(patterns) <= len(wanted)
