@@ -14,6 +14,7 @@ from jaxlayout.layout.mistakes import Mistakes
 from jaxlayout.layout.patterns import covering, matches
 from jaxlayout.layout.record import Leaf
 from jaxlayout.layout.resolver import resolve
+from jaxlayout.sizes import format_bytes
 from jaxlayout.step.task import Task
 from jaxlayout.trace.linked import Linked
 
@@ -37,7 +38,8 @@ class _Family:
 
     sets: list[Linked]
     bytes: int
-    whole_because: str | None = None
+    is_vocabulary: bool = False
+    is_worth_it: bool = True
 
     @property
     def traffic(self) -> int:
@@ -54,7 +56,7 @@ class _Family:
             return named
         if "ends" in self.traits:
             return "hidden width" if self.sets[0].is_pair else "inputs"
-        return "vocabulary" if "softmax" in self.traits else "outputs"
+        return "vocabulary" if self.is_vocabulary else "outputs"
 
 
 def infer(task: Task, rules: LayoutConfig, mesh: Mapping[str, int]) -> Inference:
@@ -64,7 +66,7 @@ def infer(task: Task, rules: LayoutConfig, mesh: Mapping[str, int]) -> Inference
     size, leaves = mesh[AXIS], {leaf.path: leaf for leaf in task.model.adapter.leaves}
     fixed = _fixed(leaves.values(), own, mesh)
     families = _weigh(_choose(task.linked, leaves, fixed, size), leaves, size if size > 1 else _USUAL_SIZE)
-    inferred = dict(_rules([family for family in families if not family.whole_because], leaves, fixed))
+    inferred = dict(_rules([family for family in families if family.is_worth_it], leaves, fixed))
     inferred = {name: rule for name, rule in inferred.items() if name not in own.params}
     findings = [line for family in families for line in _describe(family, leaves, fixed, size)]
     in_use = any(rule.units and rule.units % size == 0 for rule in inferred.values())
@@ -97,10 +99,13 @@ def _choose(
     def free_bytes(linked: Linked) -> int:
         return sum(leaves[path].bytes for path, dim in linked.weights.items() if fixed.get(path, dim) == dim)
 
+    def is_closed(linked: Linked) -> bool:
+        """Megatron's kind: one all-reduce, and nothing else."""
+        plain = linked.is_pair and len(linked.sums) == 1 and not linked.traits & {"again", "gathered"}
+        return plain or "rows" in linked.traits
+
     def worth(linked: Linked) -> float:
-        """At like cost, a pair comes before half of one, and before a residual stream."""
-        plain = "rows" in linked.traits or (linked.is_pair and "again" not in linked.traits)
-        return free_bytes(linked) / (linked.traffic + 1) / (1 if plain else 2)
+        return free_bytes(linked) / (linked.traffic + 1)
 
     def precedence(linked: Linked) -> tuple[bool, bool]:
         """What the user has begun comes first. Experts come last: they have an axis of their own."""
@@ -109,25 +114,25 @@ def _choose(
         experts = stacked and linked.traits & {"routed", "softmax"} and linked.traits & {"ends", "per weight"}
         return begun and "again" not in linked.traits, not experts
 
-    allowed = [
-        linked
-        for linked in sets
-        if free_bytes(linked) and all(fixed.get(path) in (None, dim) for path, dim in linked.weights.items())
-    ]
-    ranked = sorted(allowed, key=lambda s: (precedence(s), worth(s), s.units % size == 0), reverse=True)
-    owners: dict[object, Linked] = {}
-    for linked in ranked * 2:  # A set that gives way may free others, which the second round takes.
-        rivals = {owners[value] for value in linked.values if value in owners}
-        # A small set with little traffic gives way to a pair that splits more, and is not far behind.
-        wins = (
-            linked.is_pair
-            and "again" not in linked.traits
-            and free_bytes(linked) > sum(map(free_bytes, rivals))
+    def displaces(linked: Linked, rivals: set[Linked]) -> bool:
+        """A set with little traffic gives way to one that splits more, and is not far behind."""
+        more, behind = (1, 4) if is_closed(linked) else (2, 1)
+        return free_bytes(linked) > more * sum(map(free_bytes, rivals)) and all(
+            precedence(linked) >= precedence(r) and behind * worth(linked) > worth(r) for r in rivals
         )
-        if all(wins and precedence(linked) >= precedence(r) and 4 * worth(linked) > worth(r) for r in rivals):
-            for value in (value for rival in rivals for value in rival.values):
-                del owners[value]
-            owners |= dict.fromkeys(linked.values, linked)
+
+    allowed = [
+        s for s in sets if free_bytes(s) and all(fixed.get(p) in (None, d) for p, d in s.weights.items())
+    ]
+    allowed.sort(key=lambda s: (precedence(s), is_closed(s), worth(s), s.units % size == 0), reverse=True)
+    owners: dict[object, Linked] = {}
+    for displacing in (False, True, False):  # A set that gives way may free others.
+        for linked in allowed:
+            rivals = {owners[value] for value in linked.values if value in owners}
+            if not rivals or (displacing and displaces(linked, rivals)):
+                for value in (value for rival in rivals for value in rival.values):
+                    del owners[value]
+                owners |= dict.fromkeys(linked.values, linked)
     chosen = set(owners.values())
     alike: dict[object, list[Linked]] = defaultdict(list)
     for linked in filter(chosen.__contains__, sets):
@@ -146,7 +151,8 @@ def _weigh(families: list[_Family], leaves: Mapping[str, Leaf], size: int) -> li
     for place, family in sorted(weighed.items(), key=lambda item: item[1].bytes / (item[1].traffic + 1)):
         saved = family.bytes * (1 - 1 / size)
         gain, cost = saved / held, family.traffic / max(traffic - family.traffic, family.bytes)
-        if vocabulary and family.kind == "vocabulary" and 4 * family.bytes > vocabulary.bytes:
+        if vocabulary and family.traits & {"rows", "softmax"} and 4 * family.bytes > vocabulary.bytes:
+            weighed[place] = replace(family, is_vocabulary=True)
             continue  # A language model's first and last layers are always split.
         if family.sets[0].is_pair:
             worth = saved > spare or cost <= 2 * gain or len(families) == 1
@@ -155,7 +161,7 @@ def _weigh(families: list[_Family], leaves: Mapping[str, Leaf], size: int) -> li
         else:
             worth = family.bytes >= _SMALL_BYTES and cost < gain
         if not worth:
-            weighed[place] = replace(family, whole_because="too little saved for the traffic")
+            weighed[place] = replace(family, is_worth_it=False)
             held, traffic, spare = held + saved, traffic - family.traffic, spare - saved
     return list(weighed.values())
 
@@ -189,8 +195,9 @@ def _describe(
     places = [re.sub(r"\{[\d.,]+\}", "*", place) for place in places]
     where = f"{family.kind} of {', '.join(places[:3])}" + ", ..." * (len(places) > 3)
     uneven = [leaves[path].names[0] for path, dim in first.weights.items() if leaves[path].shape[dim] % size]
-    if family.whole_because:
-        yield f"{where}: whole; {family.whole_because}"
+    if not family.is_worth_it:
+        if first.is_pair or 100 * family.bytes > sum(leaf.bytes for leaf in leaves.values()):
+            yield f"{where}: whole; {format_bytes(family.bytes)} is too little to pay for the traffic"
     elif first.units % size:
         yield f"{where}: whole; {AXIS}={size} does not divide {first.units}"
     else:

@@ -21,7 +21,7 @@ from jaxlayout.layout.record import Leaf
 from jaxlayout.layout.step import Modules
 from jaxlayout.step.hooks import Survey
 from jaxlayout.step.precision import Precision
-from jaxlayout.trace.graph import every, executed, read
+from jaxlayout.trace.graph import PARTITIONED, every, executed, read
 from jaxlayout.trace.linked import Linked, linked_dimensions
 from jaxlayout.trace.origins import Origins, input_names
 
@@ -107,7 +107,7 @@ class Task:
     def origins(self) -> Origins:
         """The loss's operations, with every module marked, and where their values come from."""
         graph = read(self._traced[1])
-        if any(op.name == "custom_partitioning" for op in every(graph.ops)):
+        if any(op.name in PARTITIONED for op in every(graph.ops)):
             from jaxlayout.models import cudnn
 
             with cudnn.pretending("absent"):  # What is inferred must not depend on the device at hand.

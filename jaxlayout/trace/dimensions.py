@@ -74,6 +74,16 @@ def _lines_up(op: Op, shape: tuple[int, ...], model: tuple[int, ...], dim: int) 
     return shape[dim] == model[dim] or (op.name in (*RESIZING, *POOLS) and len(shape) == len(model))
 
 
+def _fused_attention(op: Op) -> list[Labels]:
+    """cuDNN's kernel, whose arrays of rank 4 have their rows first and their heads second or third."""
+    names = ("rows", "heads", None, None) if op.params.get("layout") == 1 else ("rows", None, "heads", None)
+    shapes = [value.shape for value in (*op.inputs, *op.outputs)]
+    return [
+        names if len(s) == 4 and s[-1] == shapes[0][-1] else ("rows", *[None] * len(s))[: len(s)]
+        for s in shapes
+    ]
+
+
 def _pairwise(op: Op) -> list[Labels]:
     return [tuple((place, dim) for dim in _dims(op, place)) for place in range(len(op.inputs))] * 2
 
@@ -178,6 +188,7 @@ _RULES: dict[str, Callable[[Op], list[Labels]]] = {
     **dict.fromkeys(REDUCTIONS, _without("axes")),
     "optimization_barrier": _pairwise,
     "device_put": _pairwise,
+    **{f"dot_product_attention_{way}_wrapper": _fused_attention for way in ("fwd", "bwd")},
     "stack": _joined,
     "unstack": _joined,
     "take_slice": lambda op: [(None, *_dims(op)[1:]), _dims(op)[1:]],

@@ -20,7 +20,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
-SEALED = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
+PARTITIONED = ("custom_partitioning",)
+SEALED = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", *PARTITIONED)
 """Calls that bring their own rules, which an edit to their body would not reach."""
 _CALLS = ("jit", "closed_call")
 _IDENTITIES = ("copy", "stop_gradient", "name", "optimization_barrier", "device_put", "result")

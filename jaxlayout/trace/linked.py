@@ -122,6 +122,13 @@ class _Links:
                 self.exchanged += [major] * (major != side[0])
                 self.minor += [(major, node) for node in side if node != major]
 
+        # What one reshape folds into a dimension, as heads into the batch, another takes out again.
+        folded: dict[tuple[Node, int], Node] = {}
+        for sides in merged:
+            if sorted(map(len, sides)) == [1, 2]:
+                (whole,), (_, inner) = sorted(sides, key=len)
+                self._join(inner, folded.setdefault((self.root(whole), _size(inner)), inner))
+
     def _link_resized(self, resized: list[tuple[Node, list[Node]]]) -> None:
         """A dimension that is cut into parts goes with the set that most of them belong to."""
         shares: dict[Node, Counter[Node]] = defaultdict(Counter)
@@ -199,6 +206,9 @@ class _Survey:
             trait = "per weight" if kept and shared else "makes" if kept else "ends"
             linked.traits.update([trait], ["again"] * (trait == "makes" and "ends" in linked.traits))
             linked.traits.update(["channels"] * (op.name == "conv_general_dilated" and not shared))
+        elif op.name.startswith("dot_product_attention") and shared:
+            self._heads[linked] = _size(nodes[0])
+            linked.traits.add("heads")
         elif op.name in PRODUCTS and kept and shared and not weighted:
             # Queries that share a key head can be split further than the keys.
             free = (n[0] for n in groups.values() if n[-1][0] in op.outputs and len(n) == 2)

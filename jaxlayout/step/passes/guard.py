@@ -13,7 +13,7 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxlayout.trace.dimensions import slides
-from jaxlayout.trace.graph import Graph, Op, Value, every, flat, read
+from jaxlayout.trace.graph import PARTITIONED, Graph, Op, Value, every, flat, read
 from jaxlayout.trace.primitives import PRODUCTS
 from jaxlayout.trace.replay import constraining, edited, replay
 from jaxlayout.trace.splits import Agreement, Specs, spec_of
@@ -66,7 +66,7 @@ LastPass = Callable[[list[Op], Pins], list[Op]]
 """Edits a whole step, after it has been differentiated."""
 
 
-def guard_products(ops: list[Op], pins: Pins, sealed: Sequence[str] = ()) -> list[Op]:
+def guard_products(ops: list[Op], pins: Pins, sealed: Sequence[str] = PARTITIONED) -> list[Op]:
     def edit(op: Op, _: Any) -> list[Op] | None:
         if op.name not in PRODUCTS:
             return None

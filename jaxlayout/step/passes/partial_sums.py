@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxlayout.layout.record import ways
 from jaxlayout.step.passes.guard import Pins
-from jaxlayout.trace.graph import Op, Value
+from jaxlayout.trace.graph import PARTITIONED, Op, Value
 from jaxlayout.trace.primitives import CAST, SUMS, VIEWS, contracted_dims
 from jaxlayout.trace.replay import bind, edited
 from jaxlayout.trace.splits import all_factors, spec_of
@@ -64,7 +64,7 @@ def sum_once(ops: list[Op], pins: Pins) -> list[Op]:
             )
         ]
 
-    return edited(ops, edit, sealed=())
+    return edited(ops, edit, PARTITIONED)
 
 
 def _summed(op: Op, pins: Pins) -> tuple[tuple[str, ...], tuple[int, int]] | None:
