@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from itertools import chain, repeat
 from typing import Any
 
+from jaxlayout.config.mesh_context import dropping_meshes
 from jaxlayout.config.misread import check_argument
 from jaxlayout.errors import UserError, suggestion
 from jaxlayout.versions import explaining_imports
@@ -35,7 +36,7 @@ def locate(path: str, where: str) -> Any:
             continue
         module = ".".join(parts[:count])
         try:
-            with explaining_imports():
+            with explaining_imports(), dropping_meshes(module):
                 found = importlib.import_module(module)
         except ModuleNotFoundError as error:
             if error.name != module:

@@ -1,0 +1,26 @@
+"""Keeps a mesh that a user's module sets on import from reaching the run, which has its own."""
+
+import contextlib
+from collections.abc import Iterator
+
+from jaxlayout.errors import log
+
+
+@contextlib.contextmanager
+def dropping_meshes(module: str) -> Iterator[None]:
+    import jax
+    from jax._src.mesh import thread_resources  # No public name shows what `with mesh:` has entered.
+
+    depth = len(thread_resources.stack)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield
+        entered, is_set = thread_resources.stack[depth:], not jax.sharding.get_abstract_mesh().empty
+        for context in entered:
+            context.physical_mesh.__exit__(None, None, None)
+        if is_set:
+            jax.set_mesh(None)
+    if entered or is_set:
+        log.warning(
+            f"Importing {module} set a mesh, which is ignored: the config's `mesh` decides. Move that call, "
+            'and any array made under it, below `if __name__ == "__main__":`.'
+        )
