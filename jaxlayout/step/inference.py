@@ -99,10 +99,10 @@ def _choose(
     def free_bytes(linked: Linked) -> int:
         return sum(leaves[path].bytes for path, dim in linked.weights.items() if fixed.get(path, dim) == dim)
 
-    def is_closed(linked: Linked) -> bool:
-        """Megatron's kind: one all-reduce, and nothing else."""
-        plain = linked.is_pair and len(linked.sums) == 1 and not linked.traits & {"again", "gathered"}
-        return plain or "rows" in linked.traits
+    def closure(linked: Linked) -> int:
+        """2 for Megatron's kind, with one all-reduce and nothing else. 1 if it is gathered on its way."""
+        plain = linked.is_pair and len(linked.sums) == 1 and "again" not in linked.traits
+        return 2 if "rows" in linked.traits else plain + (plain and "gathered" not in linked.traits)
 
     def worth(linked: Linked) -> float:
         return free_bytes(linked) / (linked.traffic + 1)
@@ -116,7 +116,7 @@ def _choose(
 
     def displaces(linked: Linked, rivals: set[Linked]) -> bool:
         """A set with little traffic gives way to one that splits more, and is not far behind."""
-        more, behind = (1, 4) if is_closed(linked) else (2, 1)
+        more, behind = (1, 4) if closure(linked) else (2, 1)
         return free_bytes(linked) > more * sum(map(free_bytes, rivals)) and all(
             precedence(linked) >= precedence(r) and behind * worth(linked) > worth(r) for r in rivals
         )
@@ -124,7 +124,7 @@ def _choose(
     allowed = [
         s for s in sets if free_bytes(s) and all(fixed.get(p) in (None, d) for p, d in s.weights.items())
     ]
-    allowed.sort(key=lambda s: (precedence(s), is_closed(s), worth(s), s.units % size == 0), reverse=True)
+    allowed.sort(key=lambda s: (precedence(s), closure(s), worth(s), s.units % size == 0), reverse=True)
     owners: dict[object, Linked] = {}
     for displacing in (False, True, False):  # A set that gives way may free others.
         for linked in allowed:

@@ -85,7 +85,8 @@ def _fused_attention(op: Op) -> list[Labels]:
 
 
 def _pairwise(op: Op) -> list[Labels]:
-    return [tuple((place, dim) for dim in _dims(op, place)) for place in range(len(op.inputs))] * 2
+    each: list[Labels] = [tuple((place, dim) for dim in _dims(op, place)) for place in range(len(op.inputs))]
+    return each * 2
 
 
 def _dims(op: Op, operand: int = 0) -> Labels:

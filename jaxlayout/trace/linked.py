@@ -116,18 +116,17 @@ class _Links:
             [next((n for n in side if self.root(n) not in runs), side[0]) for side in sides]
             for sides in merged
         ]
-        for sides, (old, new) in zip(merged, chosen, strict=True):
-            self._join(old, new)
-            for side, major in zip(sides, (old, new), strict=True):
-                self.exchanged += [major] * (major != side[0])
-                self.minor += [(major, node) for node in side if node != major]
-
         # What one reshape folds into a dimension, as heads into the batch, another takes out again.
         folded: dict[tuple[Node, int], Node] = {}
         for sides in merged:
             if sorted(map(len, sides)) == [1, 2]:
                 (whole,), (_, inner) = sorted(sides, key=len)
                 self._join(inner, folded.setdefault((self.root(whole), _size(inner)), inner))
+        for sides, (old, new) in zip(merged, chosen, strict=True):
+            self._join(old, new)
+            for side, major in zip(sides, (old, new), strict=True):
+                self.exchanged += [major] * (major != side[0])
+                self.minor += [(major, node) for node in side if node != major]
 
     def _link_resized(self, resized: list[tuple[Node, list[Node]]]) -> None:
         """A dimension that is cut into parts goes with the set that most of them belong to."""
