@@ -45,8 +45,9 @@ def test_a_command_gives_both_versions_and_the_cure(tmp_path, package, source, o
     assert {"install", "flax" + WINDOW["flax"]} < set(shlex.split(done.stderr.splitlines()[-1]))
 
 
-def test_so_does_the_python_api(tmp_path):
-    program = "import jaxlayout\ntry: jaxlayout.Setup\nexcept jaxlayout.UserError as error: print(error)"
+@pytest.mark.parametrize("use", ["jaxlayout.Setup", "import jaxlayout.models"])
+def test_so_does_the_python_api(tmp_path, use):
+    program = f"import jaxlayout\ntry: {use}\nexcept jaxlayout.UserError as error: print(error)"
     done = beside_broken(tmp_path, "jax", "import os; os.gone", "-c", program)
     assert "cannot be imported beside jaxlib" in done.stdout
 

@@ -10,6 +10,7 @@ from jaxlayout.config.compose import compose, load_config
 from jaxlayout.errors import UserError
 from jaxlayout.run.shutdown import supervised
 from jaxlayout.run.stopping import Stopped
+from jaxlayout.versions import explaining_imports
 
 
 def main(argv: list[str]) -> int:
@@ -37,7 +38,7 @@ def main(argv: list[str]) -> int:
         return run_hydra(options.overrides, [word for word in argv if word not in options.overrides])
     config = load_config(overrides=options.overrides)
     try:
-        with supervised(config) as stop:
+        with supervised(config) as stop, explaining_imports():
             from jaxlayout.run.driver import train
             from jaxlayout.run.process_settings import keep_compiled_programs
 
