@@ -1,15 +1,16 @@
 """Folders that are built once, named by what they were built from, and never seen half-written."""
 
+import errno
+import fcntl
 import hashlib
 import json
 import os
 import shutil
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
-
-from filelock import FileLock
+from typing import IO, Any
 
 from jaxlayout.data.files import reading
 from jaxlayout.errors import UserError
@@ -47,7 +48,10 @@ def _entry(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
+        with folder.with_suffix(".lock").open("a") as lock:
+            if _locked(lock):
+                for killed in folder.parent.glob(f"{folder.name}*.partial"):
+                    shutil.rmtree(killed, ignore_errors=True)
             if not _is_whole(folder):  # Another process may have built it while we waited.
                 _publish(folder, build)
     except OSError as error:
@@ -58,10 +62,20 @@ def _entry(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
     return folder
 
 
+def _locked(file: IO[str]) -> bool:
+    """False on a file system without locks, where every process builds for itself."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX)
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        return False
+    return True
+
+
 def _publish(folder: Path, build: Callable[[Path], None]) -> None:
-    draft = folder.with_suffix(".partial")
-    for leftover in (draft, folder):  # From a killed build, or from a clean-up that took some of the files.
-        shutil.rmtree(leftover, ignore_errors=True)
+    """A mounted bucket renames no folder, so the files move one by one, and the list of them last."""
+    draft = folder.with_suffix(f".{uuid.uuid4().hex}.partial")
     draft.mkdir()
     try:
         build(draft)
@@ -69,7 +83,10 @@ def _publish(folder: Path, build: Callable[[Path], None]) -> None:
         for file in draft.iterdir():
             with file.open("rb") as written:
                 os.fsync(written.fileno())
-        draft.rename(folder)
+        if not _is_whole(folder):  # Or another process is reading its own.
+            folder.mkdir(exist_ok=True)
+            for file in sorted(draft.iterdir(), key=lambda file: file.name == _SIZES):
+                file.replace(folder / file.name)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -9,6 +9,7 @@ import tensorstore as ts
 
 import jaxlayout
 from jaxlayout.checkpoint.format.writer import Writer
+from jaxlayout.data.cache import cached
 from jaxlayout.errors import UserError
 from tests import runs
 from tests.checkpoint.states import flip
@@ -59,6 +60,18 @@ def test_train_resume_prune_and_reshard(disk, plain, monkeypatch, caplog, kind):
     jaxlayout.reshard(disk / "run", disk / "moved", ONE)
     assert jaxlayout.diff(disk / "moved", plain) == []
     assert sorted(os.listdir(disk)) == ["moved", "run"]
+
+
+@pytest.mark.parametrize("kind", LIMITS)
+def test_the_data_cache_with_two_builds_at_once(disk, monkeypatch, kind):
+    def build(folder):
+        (folder / "out").write_text("mine")
+        cached("test", [], None, lambda folder: (folder / "out").write_text("first"))
+
+    for name, value in (LIMITS[kind] | {"JAXLAYOUT_CACHE": disk}).items():
+        monkeypatch.setenv(name, str(value))
+    assert (cached("test", [], None, build) / "out").read_text() == "first"
+    assert not list(disk.rglob("*.partial"))
 
 
 @pytest.mark.parametrize("setting", ["FILE_RENAME_ERROR", "FOLDER_SYNC_ERROR"])

@@ -68,13 +68,14 @@ print((cached("test", [], None, build) / "out").read_text())
 """
 
 
-def test_after_a_killed_build_one_of_several_processes_builds_and_all_see_it_whole():
+def test_after_a_killed_build_one_of_several_processes_builds_and_all_see_it_whole(cache):
     def start(mode):
         return subprocess.Popen([sys.executable, "-c", BUILD, mode], stdout=subprocess.PIPE, text=True)
 
     assert start("die").communicate()[0] == "built\n"
     outputs = [process.communicate()[0] for process in [start("live") for _ in range(3)]]
     assert sorted(outputs) == ["built\nwhole\n", "whole\n", "whole\n"]
+    assert not list(cache.rglob("*.partial"))
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_cached(write, cache):
