@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import platform
+import re
 import uuid
 
 import jax
@@ -30,7 +31,8 @@ def keep_compiled_programs() -> None:
             )
         jax.config.update("jax_enable_compilation_cache", False)
     elif given is None and os.access(next(p for p in (default, *default.parents) if p.exists()), os.W_OK):
-        jax.config.update("jax_compilation_cache_dir", str(default))
+        # JAX opens it with epath, which takes /gs/x for a bucket, but not //gs/x.
+        jax.config.update("jax_compilation_cache_dir", re.sub("^(?=/(gs|s3|az|hf)/)", "/", str(default)))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         if not together:  # Under a limit JAX locks the folder to read, and a late lock is a miss.
             jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)

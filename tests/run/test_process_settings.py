@@ -1,14 +1,18 @@
 """Which compilation cache several processes use. CPU processes use none, so it is switched on by hand."""
 
 import json
+import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import pytest
+from etils import epath
 
 from jaxlayout.cluster import joining
 from jaxlayout.config.compose import load_config
+from jaxlayout.run import process_settings
 from jaxlayout.run.process_settings import keep_compiled_programs
 from tests.cluster.launch import Job
 
@@ -21,6 +25,20 @@ def test_a_cache_is_used_only_where_every_process_sees_it(tmp_path):
     wanted = [str(tmp_path / "home" / "compiled-together"), False, "given", False]
     assert [json.loads((tmp_path / f"used-{number}").read_text()) for number in range(2)] == [wanted, wanted]
     assert not list(tmp_path.rglob(".probe*"))
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("name", ["gs", "s3", "az", "hf"])
+def test_a_local_cache_is_not_taken_for_a_bucket(monkeypatch, name):
+    """JAX is given nothing, so nothing is opened."""
+    given = {}
+    config = SimpleNamespace(jax_compilation_cache_dir=None, update=given.__setitem__)
+    monkeypatch.setattr(process_settings, "jax", SimpleNamespace(config=config, distributed=jax.distributed))
+    monkeypatch.setattr("os.access", lambda *_: True)
+    monkeypatch.setenv("JAXLAYOUT_CACHE", f"/{name}/team")
+    keep_compiled_programs()
+    opened = os.fspath(epath.Path(given["jax_compilation_cache_dir"]) / "entry")
+    assert os.path.realpath(opened) == f"/{name}/team/compiled/entry"
 
 
 def cache_in_use(home, given):
