@@ -1,5 +1,6 @@
 """Everything that one `plan` command works out."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from jaxlayout.plan.cost.hardware import Hardware
 from jaxlayout.plan.search.advice import Remedy, remedies
 from jaxlayout.plan.search.ranking import Search
 from jaxlayout.plan.search.trials import Trials
+from jaxlayout.run.kernels import cudnn_on_cpu
 from jaxlayout.step.blueprint import Blueprint
 from jaxlayout.step.placement import Arrangement, arrange
 
@@ -61,6 +63,14 @@ def make_report(
     if hardware:
         _check_hardware(config, hardware)
     reserve_devices(config.mesh, hardware, compiling)
+    takes_cudnn = hardware and hardware.cudnn_attention
+    with cudnn_on_cpu(any_dtype=False) if takes_cudnn else contextlib.nullcontext():
+        return _report(config, overrides, hardware, searching, compiling)
+
+
+def _report(
+    config: Config, overrides: Sequence[str], hardware: Hardware | None, searching: bool, compiling: bool
+) -> Report:
     blueprint = Blueprint.of(config)
     blueprint.task.modules  # noqa: B018  (traces the loss, so that its mistakes show in every plan)
     trials = hardware and Trials(config, blueprint, overrides, hardware)

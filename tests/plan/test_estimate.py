@@ -90,7 +90,7 @@ def test_rules_that_make_weights_travel_along_tensor_are_doubted():
 
 
 def test_on_a_gpu_the_built_in_attention_stores_no_scores():
-    def activations(kernel):
+    def activations(kernel, *others):
         model = [
             "model.layers=2",
             "model.width=256",
@@ -102,6 +102,7 @@ def test_on_a_gpu_the_built_in_attention_stores_no_scores():
             "+recipe=llama-8b",
             *model,
             f"model.attention={kernel}",
+            *others,
             "train.batch_size=8",
             "--hardware",
             "h100-8",
@@ -110,6 +111,8 @@ def test_on_a_gpu_the_built_in_attention_stores_no_scores():
 
     scores = 8 * 8192**2 * 4
     assert activations("xla") > scores > 10 * activations("auto")
+    assert activations("cudnn") == activations("auto")
+    assert activations("auto", "++model.head_dim=256") > scores  # Too wide for the kernel.
 
 
 def test_what_does_not_fit_names_its_largest_items_and_overrides_that_help(tmp_path):

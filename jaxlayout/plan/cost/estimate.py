@@ -9,7 +9,7 @@ from jaxlayout.layout.folding import fold
 from jaxlayout.plan.cost.hardware import Hardware
 from jaxlayout.plan.cost.memory import Buffer, peak_buffers
 from jaxlayout.plan.cost.network import Network
-from jaxlayout.plan.cost.partition import Shard, Share, partition
+from jaxlayout.plan.cost.partition import Share, partition
 from jaxlayout.plan.cost.traced_step import TracedStep
 from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.task import tokens_an_example
@@ -112,13 +112,7 @@ def estimate(
     step = step or TracedStep(arrangement, hardware)
     mesh = arrangement.layout.mesh
     share = partition(step.specs, mesh)
-    # Traced without a GPU, the built-in models take plain attention; on one, cuDNN's, which has no scores.
-    fused = hardware.cudnn_attention and _takes_cudnn(arrangement) and step.scores
-
-    def is_stored(shard: Shard) -> bool:
-        return not (fused and shard.whole in step.scores)
-
-    memory = _memory(arrangement, step, share, peak_buffers(share, is_stored))
+    memory = _memory(arrangement, step, share, peak_buffers(share))
     traffic, crossing, weights, activations = _traffic(step, share, Network(hardware, mesh, dcn))
     compute, repeated, moved = 0.0, 0.0, 2.0 * (memory.kinds["params"] + memory.kinds["optimizer"])
     for work in share.work:
@@ -127,11 +121,11 @@ def estimate(
             seconds = work.flops * work.op.times / ((wide and hardware.float32_flops) or hardware.flops)
             compute, repeated = compute + seconds, repeated + seconds * is_recomputed(work.op)
         if work.flops or work.name in REDUCTIONS:
-            moved += work.op.times * sum(s.bytes for s in (*work.inputs, *work.outputs) if is_stored(s))
+            moved += work.op.times * sum(s.bytes for s in (*work.inputs, *work.outputs))
     times = Times(compute, moved / hardware.memory_bandwidth, weights, activations)
 
     caveats = list(_caveats(arrangement, step, traffic))
-    caveats += ["Attention is taken to run in cuDNN's kernel, which stores no scores."] * bool(fused)
+    caveats += ["Attention is taken to run in cuDNN's kernel, which stores no scores."] * step.takes_cudnn
     if hardware.cudnn_attention and 0.75 < memory.peak / hardware.capacity <= 1:
         caveats.append(
             "JAX takes only 75% of a GPU's memory unless you set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95."
@@ -162,16 +156,6 @@ def _caveats(arrangement: Arrangement, step: TracedStep, traffic: dict[str, dict
                 f"Weights travel along {axis}, which is meant to keep them split. Rules seem to be at odds, "
                 "and the compiler may then need far more memory than estimated. Check with --compile."
             )
-
-
-def _takes_cudnn(arrangement: Arrangement) -> bool:
-    model = arrangement.blueprint.task.model.node
-    built_in = str(model.get("_target_")).startswith("jaxlayout.models.")
-    return (
-        built_in
-        and model.get("attention") != "xla"
-        and arrangement.step.train.compute_dtype in ("bfloat16", "float16")
-    )
 
 
 def _memory(arrangement: Arrangement, step: TracedStep, share: Share, buffers: list[Buffer]) -> Memory:

@@ -5,7 +5,6 @@ stays a recipe over the buffers it came from, until storing it would free at lea
 """
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from jaxlayout.plan.cost.partition import COLLECTIVES, Shard, Share, Work
@@ -25,9 +24,9 @@ class Buffer:
     holders: int = 0
 
 
-def peak_buffers(share: Share, is_stored: Callable[[Shard], bool]) -> list[Buffer]:
+def peak_buffers(share: Share) -> list[Buffer]:
     """The temporaries that are alive when their total is largest."""
-    buffers = _Timeline(share, is_stored).run()
+    buffers = _Timeline(share).run()
     changes: Counter[int] = Counter()
     for buffer in buffers:
         changes[buffer.born] += buffer.bytes
@@ -42,8 +41,8 @@ def peak_buffers(share: Share, is_stored: Callable[[Shard], bool]) -> list[Buffe
 
 
 class _Timeline:
-    def __init__(self, share: Share, is_stored: Callable[[Shard], bool]) -> None:
-        self.share, self.is_stored = share, is_stored
+    def __init__(self, share: Share) -> None:
+        self.share = share
         self.uses = Counter(shard for work in share.work for shard in work.inputs)
         self.sources: dict[Shard, frozenset[Buffer]] = {}
         self.existing = set(share.inputs)
@@ -110,13 +109,11 @@ class _Timeline:
             self._release(work.inputs)
             return
         for place in transposed_operands(work.op) if work.flops else ():
-            if self.is_stored(work.inputs[place]):
-                self._force(work.inputs[place])
+            self._force(work.inputs[place])
         inputs = work.inputs[1:] if name == "leave" else work.inputs
         sources = frozenset().union(*(self.sources.get(shard, ()) for shard in inputs))
         viewed = name in (*_VIEWS, "leave", "barrier", "take_slice") and inputs[0] in self.existing
-        stored = not viewed and self.is_stored(work.outputs[0])
-        if stored and (name in _STORED or work.flops):
+        if not viewed and (name in _STORED or work.flops):
             for shard in work.outputs:
                 self._store(shard)
             self.now += 1
@@ -127,7 +124,7 @@ class _Timeline:
             self.existing.update(work.outputs if viewed else ())
             self._release(work.inputs)
             freed = sum(buffer.bytes for buffer in sources if buffer.holders == len(work.outputs))
-            if stored and (name in SCATTERS or 0 < sum(s.bytes for s in work.outputs) <= freed):
+            if not viewed and (name in SCATTERS or 0 < sum(s.bytes for s in work.outputs) <= freed):
                 for shard in work.outputs:
                     self._drop(sources)
                     self._store(shard)

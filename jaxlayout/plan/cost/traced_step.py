@@ -32,6 +32,7 @@ class TracedStep:
         self.specs = Specs(graph, [a.sharding.spec for a in arguments], [a.sharding for a in state.values()])
         self.graph, self.fields = self.specs.graph, len(batch)
         self.has_while_loop = any(op.name == "while" for op in every(tree.ops))
+        self.takes_cudnn = any(op.name.startswith("dot_product_attention_") for op in graph.ops)
         self.unknown = sorted({op.name for op in graph.ops if not is_known(op)})
 
         origins = Origins(self.graph, [*state, "step", *(DATA + name for name in sorted(batch))])
