@@ -52,6 +52,10 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
             {f"the number of {split} examples": count for split, count in examples.items()},
             "Give every process the same data. Each takes its own share of it.",
         )
+        require_same(
+            {"the tokenizer's numbering": getattr(blueprint.data.source, "numbering", None)},
+            "Give every process the same tokenizer: data.tokenizer=OWNER/NAME@COMMIT.",
+        )
         check_tree(blueprint.state.tree(program.abstract_state))
         traced, described = program.trace_step(), identity.describe(config, blueprint)
 
@@ -93,7 +97,7 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
                 say(f"Saved step {step} in {run.path}.")
         Peers().all_or_none(failure.throw)
     if stop.signal:
-        say(f"Stopped at step {step}. To go on, run the same command with run_dir={run.path}")
+        say(f"Stopped at step {step}. To go on, run the same command with {run.override()}")
         raise Stopped(stop.signal)
     return str(run.path)
 

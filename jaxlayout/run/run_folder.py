@@ -2,11 +2,14 @@
 
 import itertools
 import json
+import re
+import shlex
 import time
 import uuid
 from typing import Any
 
 import yaml
+from hydra.core.override_parser.types import Quote, QuotedString
 
 from jaxlayout.checkpoint import filesystem, folder
 from jaxlayout.config.compose import to_yaml
@@ -34,6 +37,13 @@ class RunFolder:
     @property
     def has_begun(self) -> bool:
         return bool(self._stored_config())
+
+    def override(self) -> str:
+        """The word that names this folder on a command line, past the shell and Hydra's grammar."""
+        path = str(self.path)
+        if re.fullmatch(r"[\w./:-]*/[\w./-]*", path, re.ASCII):
+            return f"run_dir={path}"
+        return shlex.quote("run_dir=" + QuotedString(path, Quote.double).with_quotes())
 
     def refuse_if_foreign(self) -> None:
         """A run writes config.yaml first, so that file vouches for the others, as our checkpoints do."""

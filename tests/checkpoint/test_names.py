@@ -1,6 +1,7 @@
 """Any name that a file system allows works as a folder's, for every command."""
 
 import os
+import shlex
 from pathlib import Path
 
 import jax
@@ -12,7 +13,9 @@ from orbax.checkpoint import v1
 import jaxlayout
 from jaxlayout.checkpoint import filesystem
 from jaxlayout.checkpoint.huggingface.export import export
+from jaxlayout.config.compose import load_config
 from jaxlayout.errors import UserError
+from jaxlayout.run.run_folder import RunFolder
 from tests import runs
 from tests.checkpoint.states import bits, random, save
 
@@ -43,6 +46,13 @@ def test_every_tool(tmp_path, kind):
     np.testing.assert_array_equal(jaxlayout.read_slice(moved, "params/w[2]"), TREE["params"]["w"][2])
     assert sorted(os.listdir(tmp_path)) == sorted([name, "old"])
     assert bits(v1.load(moved.rename(tmp_path / "plain"))) == bits(TREE)
+
+
+@pytest.mark.parametrize(
+    "name", [*NAMES.values(), AWKWARD, "outputs/a", "010", "null", 'it\'s "x"'], ids=ascii
+)
+def test_the_hint_for_resuming_can_be_pasted(name):
+    assert load_config(runs.REGRESSION, shlex.split(RunFolder(name).override())).run_dir == name
 
 
 def test_stock_orbax_s_checkpoint_keeps_its_keys(tmp_path):

@@ -35,6 +35,7 @@ seen = {
     "differing": refusal(f"prng.seed={me}", f"optimizer.learning_rate=0.{me + 1}", "run_dir=refused"),
     "reordered": refusal(*[f"+mesh.axes.{axis}=1" for axis in ("ab", "ba")[me]], "run_dir=refused"),
     "other_data": refusal("data._target_=tests.run.probes.longer_on_process_1", "run_dir=refused"),
+    "other_tokenizer": refusal("data._target_=tests.run.probes.numbered_by_process", "run_dir=refused"),
 }
 with open(f"seen.{me}", "w") as file:
     json.dump(seen, file)

@@ -117,6 +117,7 @@ def test_processes_that_differ_are_refused(pair):
     assert "optimizer.learning_rate is 0.1 on process 0, and 0.2 on process 1" in seen["differing"]
     assert re.search(r"order of mesh.axes is .*'a', 'b'\] on process 0, and .*'b', 'a'\]", seen["reordered"])
     assert "training examples is 64 on process 0, and 65 on process 1" in seen["other_data"]
+    assert re.search("numbering is .*commit-0.* on process 0, and .*commit-1", seen["other_tokenizer"])
     assert not (root / "refused").exists()
 
 

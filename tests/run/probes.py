@@ -49,6 +49,12 @@ def longer_on_process_1(split, examples, **sizes):
     return regression.data(split, examples=examples + jax.process_index(), **sizes)
 
 
+def numbered_by_process(split, **sizes):
+    source = Items(regression.data(split, **sizes), lambda index: None)
+    source.numbering = f"commit-{jax.process_index()}"
+    return source
+
+
 def hooked(split, **sizes):
     def on_read(index):
         if split == "eval" and index == 17:
