@@ -48,6 +48,8 @@ train:
   log_every: 10            # steps between lines of metrics
   eval_every: null         # steps between evaluations; the last step is always evaluated
   eval_batches: null       # batches an evaluation; null takes every example once
+  average:
+    decay: null            # keep a moving average of the trained parameters, and evaluate that
   per_example:
     enabled: false         # map the loss over single examples, each with its own keys
     clip_norm: null        # clip each example's gradient to this norm

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from jaxlayout.config.misread import comma_advice
-from jaxlayout.config.schema import Axes, Patterns, Positive, Rule, RuleSpec, StreamConfig, Target
+from jaxlayout.config.schema import Axes, Decay, Patterns, Positive, Rule, RuleSpec, StreamConfig, Target
 from jaxlayout.errors import UserError, suggestion
 
 T = TypeVar("T")
@@ -142,6 +142,12 @@ def _positive(value: Any, where: str) -> float:
     raise _wrong(value, where, "a number above 0, or null")
 
 
+def _decay(value: Any, where: str) -> float:
+    if type(value) in (int, float) and 0 <= value < 1:
+        return float(value)
+    raise _wrong(value, where, "a number from 0 to below 1, such as 0.999, or null")
+
+
 def _boolean(value: Any, where: str) -> bool:
     if isinstance(value, bool):
         return value
@@ -208,6 +214,7 @@ _PARSERS: dict[Any, Any] = {
     str: _text,
     Any: _arguments,
     Positive: _positive,
+    Decay: _decay,
     Patterns: _names,
     Axes: _axes,
     RuleSpec: _spec,

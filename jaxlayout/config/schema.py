@@ -14,6 +14,7 @@ Count = Annotated[int, (1, 2**31 - 1)]
 Natural = Annotated[int, (0, 2**31 - 1)]
 Seed = Annotated[int, (0, 2**63 - 1)]
 Positive = NewType("Positive", float)
+Decay = NewType("Decay", float)
 Patterns = NewType("Patterns", tuple[str, ...])
 Axes = NewType("Axes", tuple[str, ...])
 RuleSpec = NewType("RuleSpec", tuple[tuple[str, ...] | str, ...])
@@ -81,6 +82,11 @@ class EnsembleConfig:
 
 
 @dataclass(frozen=True)
+class AverageConfig:
+    decay: Decay | None = None
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     steps: Natural = 1000
     batch_size: Count = 32
@@ -93,6 +99,7 @@ class TrainConfig:
     log_every: Count = 10
     eval_every: Count | None = None
     eval_batches: Natural | None = None
+    average: AverageConfig = AverageConfig()
     per_example: PerExampleConfig = PerExampleConfig()
     ensemble: EnsembleConfig = EnsembleConfig()
 

@@ -30,7 +30,7 @@ class Leaf:
     annotation: Spec | None = None
     """The model's own names for each dimension."""
     parent: str | None = None
-    """The parameter that an optimizer's array follows."""
+    """The array whose layout it follows, as a moment or an average does its parameter's."""
     parent_dims: tuple[int | None, ...] = ()
     """For each dimension, the parent's that it runs along."""
     itemsize: int = 0

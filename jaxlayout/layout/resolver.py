@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from jaxlayout.config.schema import LayoutConfig, Rule
 from jaxlayout.errors import log, suggestion
+from jaxlayout.layout.groups import GROUPS
 from jaxlayout.layout.mistakes import Mistakes
 from jaxlayout.layout.patterns import matches
 from jaxlayout.layout.record import Layout, Leaf, Placement, format_spec, place
@@ -44,13 +45,23 @@ def resolve(
         start = _annotated(leaf, rules, params) if leaf.annotation else decisions[leaf.path]
         decisions[leaf.path] = params.apply(leaf.names[0], leaf.names, shapes[leaf.path], start)
 
+    for leaf in (
+        a for name, group in GROUPS.items() if group.follows for a in by_path.values() if a.group == name
+    ):
+        if leaf.parent in by_path:
+            decisions[leaf.path] = _following(leaf, decisions[leaf.parent])
+        else:  # A checkpoint may have been cut down to these.
+            decisions[leaf.path] = params.apply(
+                leaf.path, leaf.names, shapes[leaf.path], decisions[leaf.path]
+            )
+
     for leaf in by_path.values():
         if leaf.group != "optimizer":
             continue
         if leaf.parent in by_path:
-            parent, paths = decisions[leaf.parent], by_path[leaf.parent].names
-            spec = tuple(() if dim is None else parent.spec[dim] for dim in leaf.parent_dims)
-            start = Decision(spec, parent.rule, parent.source)
+            paths = [name for parent in ancestors(leaf, by_path) for name in parent.names]
+            names |= dict.fromkeys(by_path[leaf.parent].names, shapes[leaf.parent])
+            start = replace(_following(leaf, decisions[leaf.parent]), memory="device")
         elif shapes[leaf.path]:
             start, paths = decisions[leaf.path], leaf.names
             names[paths[0]] = shapes[leaf.path]
@@ -66,6 +77,17 @@ def resolve(
         for path, d in decisions.items()
     }
     return Layout(dict(mesh), arrays, rules, ensemble)
+
+
+def ancestors(leaf: Leaf, leaves: Mapping[str, Leaf]) -> list[Leaf]:
+    """Its parent, and that one's: a moment follows an adapter, which follows a weight."""
+    parent = leaves.get(leaf.parent or "")
+    return [parent, *ancestors(parent, leaves)] if parent else []
+
+
+def _following(leaf: Leaf, parent: Decision) -> Decision:
+    spec = tuple(() if dim is None else parent.spec[dim] for dim in leaf.parent_dims)
+    return Decision(spec, parent.rule, parent.source, parent.memory)
 
 
 def warn_if_replicated(layout: Layout) -> None:

@@ -1,13 +1,14 @@
 """What a checkpoint records of its run, and how a later config differs from that."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxlayout import prng
 from jaxlayout.config.differences import differences
 from jaxlayout.config.parse import plain
 from jaxlayout.config.recipes import TARGET_NODES
-from jaxlayout.config.schema import Config
+from jaxlayout.config.schema import Config, TrainConfig
+from jaxlayout.layout.groups import GROUPS
 from jaxlayout.step.blueprint import Blueprint
 
 _AFFECT_RESULTS = (
@@ -18,6 +19,7 @@ _AFFECT_RESULTS = (
     "keep_dtype",
     "matmul_precision",
     "per_example",
+    "average",
 )
 
 
@@ -52,13 +54,26 @@ def another_run(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return _differences(essentials(stored), essentials(now))
 
 
+def switched_groups(stored: Collection[str], now: Collection[str]) -> list[str]:
+    """From two states' paths: a sentence for each optional group that only one of them has."""
+    before, after = ({path.partition("/")[0] for path in paths} for paths in (stored, now))
+    return [
+        f"train.{group.setting} is set, but the checkpoint has no {name}/"
+        if name in after
+        else f"train.{group.setting} is not set, but the checkpoint has {name}/"
+        for name, group in GROUPS.items()
+        if group.setting and (name in before) != (name in after)
+    ]
+
+
 def other_changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """The differences that affect results, but that people make on purpose."""
 
     def settings(run: Mapping[str, Any]) -> dict[str, Any]:
         members = {"ensemble": {"optimizer": (run["ensemble"] or {}).get("optimizer", {})}}
         nodes = {name: run[name] for name in TARGET_NODES}
-        train = {"keep_dtype": []} | run["train"] | members  # Not every checkpoint records it.
+        defaults = {name: plain(getattr(TrainConfig, name)) for name in _AFFECT_RESULTS}
+        train = defaults | run["train"] | members  # Not every checkpoint records them all.
         return nodes | {"train": train, "prng": {"streams": sorted(run["streams"])}}
 
     return _differences(settings(stored), settings(now))

@@ -137,7 +137,7 @@ def _continue(now: dict[str, Any], program: Program, stored: Stored, resumed: bo
             f"To start from its parameters, use init.weights={stored.path} in a new run_dir."
         )
     wanted = program.resumable({path: array.dtype for path, array in stored.arrays.items()})
-    arrays = _array_differences(stored, wanted)
+    arrays = identity.switched_groups(stored.arrays, wanted) or _array_differences(stored, wanted)
     essentials = identity.another_run(stored.run, now)
     if arrays or (resumed and essentials):
         way_out = "init.weights" if arrays else "init.checkpoint"

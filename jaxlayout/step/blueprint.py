@@ -33,7 +33,7 @@ class Blueprint:
         ruled = [p for rule in (*layout.activations.values(), *layout.remat.values()) for p in rule.match]
         task = Task(model, data.train.fields, streams, train, switches, ruled)
         optimizer = functools.partial(build_optimizer, config.optimizer, train.ensemble)
-        return cls(data, task, State(task, optimizer, train.freeze, train.ensemble.size))
+        return cls(data, task, State(task, optimizer, train))
 
 
 def require_nodes(config: Config) -> None:

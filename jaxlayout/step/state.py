@@ -1,4 +1,4 @@
-"""A run's state: one flat dict of arrays by path, under params/, variables/, optimizer/ and prng/."""
+"""A run's state: one flat dict of arrays by path, in the groups of `layout.groups`."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +12,9 @@ import optax
 
 from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays
+from jaxlayout.config.schema import TrainConfig
 from jaxlayout.errors import UserError
+from jaxlayout.layout.groups import average_of, group_of, name_of
 from jaxlayout.layout.optimizer_state import optimizer_leaves
 from jaxlayout.layout.paths import flatten, map_with_path, nest
 from jaxlayout.layout.patterns import check_patterns, matches
@@ -24,13 +26,13 @@ from jaxlayout.step.task import Task
 class State:
     """`leaves` describes the whole state. The functions are for one member's, where there is an ensemble."""
 
-    def __init__(
-        self, task: Task, optimizer: Callable[[Any], Any], freeze: Sequence[str], members: int | None
-    ) -> None:
+    def __init__(self, task: Task, optimizer: Callable[[Any], Any], train: TrainConfig) -> None:
         """`optimizer(member)` builds that member's."""
         self._model, self._streams, self.optimizer = task.model, task.streams, optimizer
-        self.members = (members,) if members else ()
-        self.trained = _trained_paths(task.model.adapter.leaves, freeze)
+        self.members = (train.ensemble.size,) if train.ensemble.size else ()
+        self.trained = _trained_paths(task.model.adapter.leaves, train.freeze)
+        self._decay = train.average.decay
+        self._averaged = [] if self._decay is None else self.trained
 
         def init(params: Any) -> Any:
             return optimizer(jnp.zeros((), jnp.int32)).init(params)
@@ -39,9 +41,19 @@ class State:
             params = self.optimizer_view(task.arrays)
             self._optimizer_state = jax.eval_shape(init, params)
             leaves = [*task.model.adapter.leaves, *optimizer_leaves(init, params, self._optimizer_state)]
+            averages = jax.eval_shape(self._first_averages, task.arrays)
+        leaves += [
+            Leaf.of(
+                average_of(path),
+                averages[average_of(path)],
+                parent=path,
+                parent_dims=tuple(range(task.arrays[path].ndim)),
+            )
+            for path in self._averaged
+        ]
         leaves += [Leaf.of(f"prng/{name}", key) for name, key in task.keys.items()]
         self.leaves = [replace(leaf, shape=self.members + leaf.shape) for leaf in leaves]
-        arrays = task.arrays | flatten({"optimizer": self._optimizer_state, "prng": task.keys})
+        arrays = task.arrays | averages | flatten({"optimizer": self._optimizer_state, "prng": task.keys})
         self.dtypes = {path: array.dtype for path, array in arrays.items()}
         self.settings = [f"optimizer/{path}" for path in wrappers.settings(self._optimizer_state)]
         self.limits_skips = bool(wrappers.states(self._optimizer_state, optax.ApplyIfFiniteState))
@@ -52,7 +64,21 @@ class State:
         keys = {name: prng.by_name(key, "init") for name, key in roots.items()}
         arrays = self._model.initialise(keys, batch) | given
         optimizer_state = self.optimizer(member).init(self.optimizer_view(arrays))
-        return arrays | flatten({"optimizer": optimizer_state, "prng": roots})
+        return arrays | self._first_averages(arrays) | flatten({"optimizer": optimizer_state, "prng": roots})
+
+    def _first_averages(self, arrays: Arrays) -> Arrays:
+        # In 16 bits, a step of a thousandth would round to nothing.
+        return {
+            average_of(path): arrays[path].astype(jnp.promote_types(arrays[path].dtype, jnp.float32))
+            for path in self._averaged
+        }
+
+    def next_averages(self, state: Arrays) -> Arrays:
+        """Given the updated parameters. An average that equals its parameter stays exactly that."""
+        return {
+            path: state[path] + (1 - (self._decay or 0)) * (now - state[path])
+            for path, now in self._first_averages(state).items()
+        }
 
     def seeds(self) -> dict[str, np.ndarray]:
         if not self.members:
@@ -62,19 +88,24 @@ class State:
 
     def optimizer_view(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """The trained parameters as the nested dicts that the optimizer is given."""
-        return nest({path.removeprefix("params/"): arrays[path] for path in self.trained})
+        return nest({name_of(path): arrays[path] for path in self.trained})
+
+    def by_path(self, view: Any) -> Arrays:
+        """The inverse of `optimizer_view`."""
+        named = flatten(view)
+        return {path: named[name_of(path)] for path in self.trained}
 
     def optimizer_state(self, state: Mapping[str, Any]) -> Any:
         return map_with_path(lambda path, _: state[f"optimizer/{path}"], self._optimizer_state)
 
     def evaluated(self, state: Arrays) -> Arrays:
-        """The model's arrays as they are to be scored."""
-        weights = wrappers.weights_to_evaluate(
-            self.optimizer_state(state), flatten(self.optimizer_view(state))
-        )
-        return model_arrays(state) | {
-            path: array.astype(state[path].dtype) for path, array in flatten({"params": weights}).items()
-        }
+        """The trained model's arrays, for whatever scores or calls it."""
+        if self._averaged:
+            weights = {path: state[average_of(path)] for path in self._averaged}
+        else:
+            params = flatten(self.optimizer_view(state))
+            weights = self.by_path(wrappers.weights_to_evaluate(self.optimizer_state(state), params))
+        return model_arrays(state) | {path: a.astype(state[path].dtype) for path, a in weights.items()}
 
     def changed_settings(self, member: Any, state: Arrays, earlier: Callable[[Any], Any] | None) -> Arrays:
         """`settings`, afresh where the `earlier` optimizer began with another value, or is not known."""
@@ -102,7 +133,7 @@ class State:
 
 
 def model_arrays(state: Arrays) -> Arrays:
-    return {path: array for path, array in state.items() if path.startswith(("params/", "variables/"))}
+    return {path: array for path, array in state.items() if group_of(path).in_loss}
 
 
 def keys_after(state: Arrays, done: Any) -> Arrays:

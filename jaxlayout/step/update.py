@@ -31,10 +31,10 @@ def update(
     arrays = model_arrays(state)
 
     def loss_at(params: Any) -> jax.Array:
-        return gradient(arrays | flatten({"params": params}))[1].metrics["loss"]
+        return gradient(arrays | kinds.by_path(params))[1].metrics["loss"]
 
     def gradient_at(params: Any, _: int) -> Any:
-        return kinds.optimizer_view(_clipped(gradient(arrays | flatten({"params": params}))[0], clip_norm)[0])
+        return kinds.optimizer_view(_clipped(gradient(arrays | kinds.by_path(params))[0], clip_norm)[0])
 
     grads, outcome = gradient(arrays)
     metrics, unclipped = dict(outcome.metrics), kinds.optimizer_view(grads)
@@ -53,15 +53,17 @@ def update(
             value_fn=loss_at,
             grad_fn=gradient_at,
         )
-        changed = flatten({"params": optax.apply_updates(params, updates), "optimizer": optimizer_state})
+        changed = kinds.by_path(optax.apply_updates(params, updates)) | flatten(
+            {"optimizer": optimizer_state}
+        )
         changed = {path: _like(state.get(path), path, jnp.asarray(a)) for path, a in changed.items()}
-        variables = outcome.variables
+        others = outcome.variables | kinds.next_averages(state | changed)
         if rejections := wrappers.rejections(optimizer_state, metrics["loss"]):
             # A guard that has given up, or that covers only some of the parameters, has not saved the run.
             skipped = jnp.stack(rejections).any() & kinds.is_finite(changed)
-            variables = optax.tree.where(skipped, {path: state[path] for path in variables}, variables)
+            others = optax.tree.where(skipped, {path: state[path] for path in others}, others)
             metrics[SKIPPED] = skipped.astype(jnp.float32)
-    return state | variables | changed, metrics | norm
+    return state | others | changed, metrics | norm
 
 
 def _clipped(grads: Arrays, limit: float | None) -> tuple[Arrays, Arrays]:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 import jax
 
+from jaxlayout.layout.groups import GROUPS
 from jaxlayout.trace.dimensions import is_known, labels
 from jaxlayout.trace.graph import Graph, Op, Value, flat
 from jaxlayout.trace.primitives import PRODUCTS, RESHAPE
 
-_WEIGHTS = ("params/", "variables/", "optimizer/")
+_WEIGHTS = tuple(f"{group}/" for group in GROUPS if group != "prng")
 DATA = "inputs/"
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from jaxlayout.checkpoint import filesystem
 from jaxlayout.checkpoint.format.reader import Reader, Stored, open_checkpoint
 from jaxlayout.checkpoint.huggingface.tokenizer import write_tokenizer
+from jaxlayout.checkpoint.trained import TrainedReader
 from jaxlayout.errors import UserError, log
 from jaxlayout.models.hub.config import TOKEN_IDS, config_for
 from jaxlayout.models.hub.files import find_file, read_json, require_package
@@ -52,7 +53,7 @@ def export(checkpoint: filesystem.PathLike, destination: filesystem.PathLike) ->
         staging = filesystem.stage(folder)
         try:
             _write_settings(Path(staging), config, stored.run)
-            _write_weights(Path(staging), Reader(stored), links(architecture), dtype)
+            _write_weights(Path(staging), TrainedReader(stored), links(architecture), dtype)
             filesystem.publish(staging, folder, b"")
         except BaseException:
             filesystem.abandon(staging)

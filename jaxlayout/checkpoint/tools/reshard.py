@@ -26,7 +26,7 @@ from jaxlayout.errors import UserError, log, suggestion
 from jaxlayout.layout.mesh import planned_sizes
 from jaxlayout.layout.patterns import matches, select, selects
 from jaxlayout.layout.record import Layout, Leaf, Placement
-from jaxlayout.layout.resolver import resolve
+from jaxlayout.layout.resolver import ancestors, resolve
 from jaxlayout.progress import progress
 from jaxlayout.sizes import format_bytes, parse_bytes
 
@@ -259,7 +259,7 @@ def _resolve(
         new = arrays.get(path) or _converted(array, None, member)
         known |= {"path": group + path, "shape": new.shape, "dtype": new.dtype, "itemsize": new.itemsize}
         leaves[path] = Leaf(**known)
-    needed = {*arrays, *(leaves[path].parent for path in arrays)}
+    needed = {*arrays, *(parent.path for path in arrays for parent in ancestors(leaves[path], leaves))}
     rules = config.layout
     if (
         old

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from jaxlayout.layout.folding import fold
+from jaxlayout.layout.groups import group_of
 from jaxlayout.plan.cost.hardware import Hardware
 from jaxlayout.plan.cost.memory import Buffer, peak_buffers
 from jaxlayout.plan.cost.network import Network
@@ -163,7 +164,8 @@ def _memory(arrangement: Arrangement, step: TracedStep, share: Share, buffers: l
     placed = arrangement.layout.arrays
     arrays = {path: a for path, a in placed.items() if a.memory == "device"}
     for array in arrays.values():
-        kinds["optimizer" if array.group == "optimizer" else "params"] += array.shard_bytes
+        kind = group_of(array.path).counts_as
+        kinds[kind] = kinds.get(kind, 0) + array.shard_bytes
     for label, paths in fold({path: array.shape for path, array in arrays.items()}).items():
         items[label] = sum(arrays[path].shard_bytes for path in paths)
     kinds["activations"] = sum(shard.bytes for shard in share.inputs[-step.fields :])

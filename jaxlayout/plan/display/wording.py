@@ -11,6 +11,7 @@ from jaxlayout.sizes import format_bytes
 KINDS = {
     "params": "parameters",
     "optimizer": "optimizer state",
+    "average": "average of the parameters",
     "gradients": "gradients",
     "weight_copies": "gathered and cast weights",
     "activations": "activations",

@@ -1,0 +1,39 @@
+"""The kinds of a run's state. An array's group is the first part of its path."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Group:
+    in_loss: bool = False
+    """Whether the loss is computed from it."""
+    follows: bool = False
+    """Whether each array is laid out as its `parent` is."""
+    counts_as: str = "params"
+    """Its kind of memory in a plan."""
+    setting: str | None = None
+    """The key under `train` without which a run does not have it."""
+
+
+GROUPS = {
+    "params": Group(in_loss=True),
+    "variables": Group(in_loss=True),
+    "lora": Group(in_loss=True, follows=True, setting="lora"),
+    "average": Group(follows=True, counts_as="average", setting="average"),
+    "optimizer": Group(counts_as="optimizer"),
+    "prng": Group(),
+}
+"""A parent's group stands before that of the arrays that follow it."""
+
+
+def group_of(path: str) -> Group:
+    return GROUPS[path.partition("/")[0]]
+
+
+def name_of(path: str) -> str:
+    """A path less its group."""
+    return path.partition("/")[2]
+
+
+def average_of(path: str) -> str:
+    return f"average/{name_of(path)}"
