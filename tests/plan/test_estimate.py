@@ -168,6 +168,6 @@ def test_a_runs_budget_by_hand():
     budget, seconds = found["budget"], found["step_seconds"]
     assert budget["examples_per_second"] == pytest.approx(16 / seconds)
     assert budget["days"] == pytest.approx(1000 * seconds / 86400)
-    assert 0 <= budget["checkpoint_bytes"] - 4 * WEIGHTS < 100
+    assert 0 <= budget["checkpoint_bytes"] - 3 * 4 * WEIGHTS < 100  # With Adam's two moments.
     # In each of FSDP's three collectives, a device sends the other host its own sixteenth.
     assert budget["network_bytes"] == 3 * 4 * WEIGHTS // 16

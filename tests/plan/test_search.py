@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 
 from jaxlayout.cli.main import main
@@ -87,7 +89,7 @@ def test_a_mesh_that_does_not_suit_the_hardware_is_searched_from(tmp_path, own_l
 
 
 def test_a_candidate_that_the_compiler_refuses_gives_way(tmp_path, own_layout_only, monkeypatch):
-    arguments = [STACK, *ONLY_FSDP, "--hardware", hardware_file(tmp_path, devices=2), "--search"]
+    arguments = [STACK, "--hardware", hardware_file(tmp_path, devices=2), "--search"]
     _, *rest = plan(*arguments)["candidates"]
     answers = [report.compile_plan, lambda *_: Compiled("", "does not fit", None, None)]
     monkeypatch.setattr(report, "compile_plan", lambda *given: answers.pop()(*given))
@@ -109,7 +111,9 @@ def test_a_recipe_with_no_layout_gets_inferred_rules_and_remat_and_layouts_that_
     first = load_config(overrides=candidates[0]["overrides"])
     assert "tensor" in first.layout.infer and first.mesh.axes["tensor"] > 1
     assert any('match:["blocks/*"]' in line for candidate in candidates for line in candidate["overrides"])
-    assert len({candidate["step_seconds"] for candidate in candidates}) == len(candidates) > 2
+    assert len(candidates) == 5 and len({candidate["step_seconds"] for candidate in candidates}) == 4
+    for one, other in itertools.pairwise(candidates):
+        assert other["step_seconds"] > one["step_seconds"] or other["peak_bytes"] > 1.05 * one["peak_bytes"]
     assert all(load_config(overrides=c["overrides"]).mesh.axes["expert"] == 1 for c in candidates)
     *_, verdict, _, command = output(*arguments).splitlines()
     assert verdict.startswith("It fits") and command.startswith("jaxlayout train ")

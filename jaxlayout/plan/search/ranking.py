@@ -70,7 +70,7 @@ class Search:
         best = sorted(found, key=lambda c: (c.rank[0], c.estimate.memory.peak))[: _REFINED if saving else 0]
         for remat, share in ((DOTS, 5 / 6), (NONE, 1)):
             best = self._try([replace(candidate.choice, remat=remat) for candidate in best], share)
-            found += best
+            found = [more for more in found if not any(_spares(less, more) for less in best)] + best
         safe = [candidate for candidate in found if candidate.estimate.verdict == "fits"]
         slowest = max((candidate.rank[0] for candidate in safe), default=0)
         spare = [
@@ -154,6 +154,13 @@ class Search:
             self.counts["large" if estimate.verdict == "does not fit" else "kept"] += 1
             found += [candidate] * (estimate.verdict != "does not fit")
         return found
+
+
+def _spares(less: Candidate, more: Candidate) -> bool:
+    """Whether less remat fits and is as fast. The estimate leaves out much of what remat repeats."""
+    same = replace(less.choice, remat=more.choice.remat) == more.choice
+    as_fast = less.estimate.times.step <= more.estimate.times.step <= _TIE * less.estimate.times.step
+    return same and as_fast and less.estimate.verdict == "fits"
 
 
 def _different(ranked: list[Candidate]) -> list[Candidate]:
