@@ -31,6 +31,7 @@ class Model:
     """Set where the built-in loss reads this model's logits, and token ids can be checked."""
     architecture: Any = None
     """What a built-in model says of its own shape, for `export`."""
+    _recognised = False
 
     def __init__(self, model: Mapping[str, Any], loss: Mapping[str, Any]) -> None:
         make = targets.locate(model["_target_"], "model._target_")
@@ -59,10 +60,19 @@ class Model:
         if self._loss.func is getattr(sys.modules.get("jaxlayout.losses"), "next_token", None):
             size = getattr(module, "vocab_size", None)
             self.vocab_size = size if isinstance(size, int) else None
-        if type(module).__module__.startswith("jaxlayout.models"):
+        if "jaxlayout.models" in sys.modules and not self._recognised:
+            self._recognise(module)
+        return arrays
+
+    def _recognise(self, module: Any) -> None:
+        from jaxlayout.models.recognition import architecture_of
+
+        self._recognised = True
+        if self.node["_target_"].startswith("jaxlayout.models."):
             self.architecture = module.architecture
             self.pretrained = self.pretrained and self.architecture["source"]  # At the commit that was read.
-        return arrays
+        else:
+            self.architecture = architecture_of(module)
 
     def loss(
         self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool, hook: Hook | None = None

@@ -3,8 +3,9 @@
 from jaxlayout.versions import explaining_imports
 
 with explaining_imports():
+    from jaxlayout.models.generation import generate
     from jaxlayout.models.gpt import GPT
     from jaxlayout.models.hub import pretrained
     from jaxlayout.models.llama import Llama
 
-__all__ = ["GPT", "Llama", "pretrained"]
+__all__ = ["GPT", "Llama", "generate", "pretrained"]

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from jaxlayout.models.documents import visible
 from jaxlayout.models.kernel_shards import KEYS, QUERIES, SEGMENTS, SUMS, on_shards
 
 _pretence: contextvars.ContextVar[str | None] = contextvars.ContextVar("pretence", default=None)
@@ -23,25 +24,25 @@ def pretending(kernel: Literal["absent", "present", "present in any dtype"]) -> 
         _pretence.reset(token)
 
 
-def applies(kernel: str, query: jax.Array, packed: bool) -> bool:
+def applies(kernel: str, query: jax.Array, masked: bool) -> bool:
     """Whether a model with `attention=kernel` takes cuDNN's."""
     if kernel == "xla" or _pretence.get() == "absent":
         return False
-    reason = obstacle(query, packed)
+    reason = obstacle(query, masked)
     if reason and kernel == "cudnn":
         raise ValueError(f"cuDNN's attention cannot run here: {reason}. Or set model.attention=auto.")
     return not reason
 
 
-def obstacle(query: jax.Array, packed: bool) -> str | None:
+def obstacle(query: jax.Array, masked: bool) -> str | None:
     """Why the kernel cannot take these queries here, if it cannot. No mesh or layout is a reason."""
     _, length, _, head_dim = query.shape
     if query.dtype not in (jnp.bfloat16, jnp.float16) and _pretence.get() != "present in any dtype":
         return f"it needs bfloat16 or float16, not {query.dtype} (set train.compute_dtype=bfloat16)"
     if head_dim % 8 or head_dim > 128:
         return f"it needs a head size that is a multiple of 8, up to 128, not {head_dim}"
-    if packed and length % 2:
-        return f"it needs packed rows of even length, not {length}"
+    if masked and length % 2:
+        return f"it needs packed or windowed rows of even length, not {length}"
     if _pretence.get():
         return None
     device = jax.local_devices()[0]
@@ -52,12 +53,22 @@ def obstacle(query: jax.Array, packed: bool) -> str | None:
     return None
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array | None) -> jax.Array:
-    return _attend(query, key, value, () if segments is None else (segments,))
+def attend(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segments: jax.Array | None,
+    earliest: jax.Array | None = None,
+) -> jax.Array:
+    """A window goes in as part of the mask: the kernel's own is a constant, which layers cannot vary."""
+    if earliest is None:
+        return _attend(query, key, value, () if segments is None else (segments,))
+    earliest = jnp.broadcast_to(earliest, query.shape[:2])
+    return _attend(query, key, value, (jnp.ones_like(earliest) if segments is None else segments, earliest))
 
 
-def _kernel(query: jax.Array, key: jax.Array, value: jax.Array, *segments: jax.Array) -> tuple[Any, Any]:
-    mask = segments[0][:, None, :, None] == segments[0][:, None, None, :] if segments else None
+def _kernel(query: jax.Array, key: jax.Array, value: jax.Array, *limits: jax.Array) -> tuple[Any, Any]:
+    mask = visible(*limits)
 
     def call(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=True, implementation="cudnn")
@@ -102,20 +113,21 @@ def _mappable(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-_forward = _mappable(on_shards(_forward_pass, (QUERIES, KEYS, KEYS, SEGMENTS), (QUERIES, SUMS)))
+_OTHERS = (KEYS, KEYS, SEGMENTS, SEGMENTS)
+_forward = _mappable(on_shards(_forward_pass, (QUERIES, *_OTHERS), (QUERIES, SUMS)))
 _backward = _mappable(
-    on_shards(_backward_pass, (QUERIES, QUERIES, SUMS, QUERIES, KEYS, KEYS, SEGMENTS), (QUERIES, KEYS, KEYS))
+    on_shards(_backward_pass, (QUERIES, QUERIES, SUMS, QUERIES, *_OTHERS), (QUERIES, KEYS, KEYS))
 )
 
 
 @jax.custom_vjp
-def _attend(query: jax.Array, key: jax.Array, value: jax.Array, segments: tuple[jax.Array, ...]) -> jax.Array:
-    return _forward(query, key, value, *segments)[0]
+def _attend(query: jax.Array, key: jax.Array, value: jax.Array, limits: tuple[jax.Array, ...]) -> jax.Array:
+    return _forward(query, key, value, *limits)[0]
 
 
-def _attend_and_save(query: jax.Array, key: jax.Array, value: jax.Array, segments: Any) -> tuple[Any, Any]:
-    output, sums = _forward(query, key, value, *segments)
-    return output, ((query, output, sums), (key, value, *segments))
+def _attend_and_save(query: jax.Array, key: jax.Array, value: jax.Array, limits: Any) -> tuple[Any, Any]:
+    output, sums = _forward(query, key, value, *limits)
+    return output, ((query, output, sums), (key, value, *limits))
 
 
 _attend.defvjp(_attend_and_save, lambda saved, cotangent: (*_backward(*saved[0], cotangent, *saved[1]), None))

@@ -7,6 +7,7 @@ from flax import nnx
 
 from jaxlayout.models import arguments
 from jaxlayout.models.attention import Attention, require_kernel
+from jaxlayout.models.cache import Cache
 from jaxlayout.models.documents import token_positions
 from jaxlayout.models.layers import (
     INIT_STD,
@@ -46,15 +47,16 @@ class Block(nnx.Module):
         width, heads, bias = shape["width"], shape["heads"], shape["bias"]
         out_std = residual_std(shape["layers"], std)
         self.attn_norm = _norm(shape, rngs)
+        sizes = width, heads, heads, width // heads
         self.attn = Attention(
-            width, heads, heads, width // heads, bias=bias, std=std, out_std=out_std, kernel=kernel, rngs=rngs
+            *sizes, bias=bias, out_bias=bias, std=std, out_std=out_std, kernel=kernel, rngs=rngs
         )
         self.mlp_norm = _norm(shape, rngs)
         self.mlp = MLP(width, shape["mlp_width"], bias=bias, std=std, out_std=out_std, rngs=rngs)
         self.dropout = _dropout(shape["dropout"], rngs)
 
-    def __call__(self, x: jax.Array, segments: jax.Array | None) -> jax.Array:
-        x = x + self.dropout(self.attn(self.attn_norm(x), segments))
+    def __call__(self, x: jax.Array, segments: jax.Array | None, cache: Cache | None = None) -> jax.Array:
+        x = x + self.dropout(self.attn(self.attn_norm(x), segments, cache=cache))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -119,12 +121,13 @@ class GPT(LanguageModel):
         positions: jax.Array | None = None,
         *,
         defer_logits: bool = False,
+        cache: Cache | None = None,
     ) -> Any:
         """Logits of shape (batch, length, vocabulary), or with `defer_logits` their `DeferredLogits`."""
         arguments.check_tokens("GPT", tokens, self.context, segments=segments, positions=positions)
-        positions = token_positions(tokens.shape[1], segments, positions)
+        positions = token_positions(tokens.shape[1], segments, cache.places if cache else positions)
         x = self.dropout(self.embed(tokens) + self.position(positions))
         for block in self.blocks:
-            x = block(x, segments)
+            x = block(x, segments, cache)
         output = DeferredLogits(self.norm(x), output_table(self.embed, self.head), None)
         return output if defer_logits else output.logits()

@@ -41,7 +41,8 @@ def checkpoint(folder, built, change=lambda arrays: arrays, **run):
     [
         ("gpt", {"bias": False, "tie": False}),
         ("llama", {"tie": True, "rope_scaling": tiny.SCALING, "rope_theta": 50.0}),
-        ("moe", {"scan": True, "layers": 2}),
+        ("moe", {"scan": True, "layers": 2, "window": 5}),
+        ("llama", {"gemma": True, "qk_norm": True}),
     ],
 )
 def test_transformers_gives_the_same_logits(tmp_path, monkeypatch, kind, options):
@@ -113,6 +114,8 @@ def test_a_lost_tokenizer_is_only_a_warning(tmp_path, caplog):
         ({}, {"change": lambda arrays: dict(list(arrays.items())[1:])}, "is missing"),
         ({}, {"change": lambda arrays: arrays | {"params/extra": np.ones(2)}}, "params/extra"),
         ({"width": 30, "head_dim": 8}, {}, "transformers cannot represent"),
+        ({"qk_norm": True, "qkv_bias": True}, {}, "qwen3, has no qkv_bias=True"),
+        ({"layers": 2, "window": 4, "full_layers": [1]}, {}, r"mistral, has no full_layers=\[1\]"),
     ],
 )
 def test_refusals_write_nothing(tmp_path, options, saved_as, message):

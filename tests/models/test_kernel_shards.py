@@ -70,6 +70,18 @@ def test_operands_may_be_split_in_any_way(seed):
     tiny.assert_close(found, results(plain, arrays, segments))
 
 
+def test_a_window_holds_in_rows_that_are_not_packed():
+    arrays, earliest = operands((2,), 4, 2), np.arange(24)[None] - 4
+
+    def windowed(query, key, value, segments):
+        return jax.nn.dot_product_attention(query, key, value, is_causal=True, local_window_size=(4, 0))
+
+    with kernels.cudnn_on_cpu():
+        sharding = NamedSharding(mesh_of(2, 2), PartitionSpec("a", "b"))
+        found = results(functools.partial(cudnn.attend, earliest=earliest), arrays, None, sharding)
+    tiny.assert_close(found, results(windowed, arrays, None))
+
+
 @pytest.mark.parametrize(
     ("rows", "heads", "spec", "queries", "key_heads"),
     [

@@ -23,6 +23,7 @@ MODELS = {
     "gpt": ["model=gpt", *SIZES, f"model.vocab_size={tiny.VOCAB}"],
     "scanned": [*LLAMA, "model.scan=true", "model.layers=2", "model.tie=true", "loss.chunks=2"],
     "moe": [*LLAMA, "model.experts=8", "loss.balance=1"],
+    "options": [*LLAMA, *(f"++model.{key}={value}" for key, value in tiny.EVERY_OPTION.items())],
 }
 
 
@@ -94,6 +95,14 @@ def test_expert_divides_the_work_and_no_device_ever_holds_all_experts():
 )
 def test_three_axes_at_once(model, axes):
     assert shares(model, **axes)[0] < 0.15
+
+
+def test_the_other_families_options_split_alike_under_cudnn_and_by_inference():
+    one_device("options")
+    with cudnn_on_cpu():
+        assert shares("options", "model.attention=cudnn", context=2, tensor=2)[0] < 0.28
+    work, _, weights, _ = shares("options", "layout=auto", tensor=4)
+    assert work < 0.3 and weights < 0.3
 
 
 def test_for_cudnn_context_splits_the_heads_instead():

@@ -14,7 +14,7 @@ from jaxlayout.models.ragged import grouped_matmul
 from tests.models import tiny
 
 
-@pytest.mark.parametrize("kind", ["gpt", "llama", pytest.param("moe", marks=pytest.mark.core)])
+@pytest.mark.parametrize("kind", ["gpt", "options", pytest.param("moe", marks=pytest.mark.core)])
 def test_a_packed_batch_equals_its_documents(kind):
     run = tiny.gradient_function(tiny.build(kind), balance=1.0)
     batch = tiny.pack([[3, 6, 3], [6, 3]], 13)
@@ -118,6 +118,10 @@ def test_the_architecture_rebuilds_the_model():
         ("llama", {"width": 20}, "even head size"),
         ("llama", {"experts": 1}, "top_k=2 is more than experts=1"),
         ("llama", {"rope_scaling": {"factor": 2}}, "low_freq_factor"),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic"}}, "llama3, linear, yarn"),
+        ("llama", {"window": 0}, "window must be a whole number"),
+        ("llama", {"window": 2, "full_layers": [1]}, "from 0 to 0"),
+        ("llama", {"full_layers": [0]}, "need a window"),
         ("llama", {"rope_theta": 0}, "rope_theta must be a positive"),
     ],
 )

@@ -10,10 +10,12 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlayout.checkpoint.huggingface import load_weights
+from jaxlayout.checkpoint.huggingface.export import export
 from jaxlayout.errors import UserError
-from jaxlayout.models import pretrained
+from jaxlayout.models import generate, pretrained
 from jaxlayout.models.hub import weights as hub_weights
 from tests.models import tiny
+from tests.models.test_export import checkpoint
 
 pytestmark = pytest.mark.torch
 torch, transformers = tiny.torch_and_transformers()
@@ -21,11 +23,20 @@ safetensors = pytest.importorskip("safetensors.numpy")
 
 LLAMA = {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA |= {"num_key_value_heads": 2, "max_position_embeddings": 128}
+YARN = {"factor": 4.0, "original_max_position_embeddings": 32}
 CONFIGS = {
     "gpt2": {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 16, "n_inner": 24},
     "llama": LLAMA
     | {"head_dim": 12, "rope_parameters": {"rope_type": "llama3", "rope_theta": 50, **tiny.SCALING}},
     "mixtral": LLAMA | {"num_local_experts": 4, "tie_word_embeddings": True},
+    "mistral": LLAMA | {"sliding_window": 5},
+    "qwen2": LLAMA
+    | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+    | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 50, **YARN}},
+    "qwen3": LLAMA | {"head_dim": 12, "tie_word_embeddings": True},
+    "gemma3_text": LLAMA
+    | {"head_dim": 12, "query_pre_attn_scalar": 20, "sliding_window": 4, "sliding_window_pattern": 2}
+    | {"rope_theta": 500, "rope_local_base_freq": 20, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
 }
 TOKENS = tiny.tokens(2, 16)
 
@@ -66,11 +77,34 @@ def edited(saved, kind, tmp_path, config=(), tensors=None):
     return str(folder)
 
 
-@pytest.mark.parametrize(("kind", "scan"), [("gpt2", False), ("llama", False), ("mixtral", True)])
-def test_logits_match_transformers(saved, kind, scan):
+@pytest.mark.parametrize(
+    ("kind", "scan"),
+    [(kind, kind in ("mixtral", "qwen2")) for kind in CONFIGS] + [("gemma3_text", True)],
+)
+def test_logits_match_transformers_and_again_after_an_export(saved, tmp_path, kind, scan):
     folder, logits = saved[kind]
     model = pretrained(str(folder), scan=scan)
     tiny.assert_close(jax.jit(lambda m: m(TOKENS))(model), logits, 2e-5)
+
+    export(checkpoint(tmp_path, model), tmp_path / "out")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert theirs.config.model_type == kind
+    tiny.assert_close(theirs(torch.tensor(TOKENS)).logits.detach().numpy(), logits, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "scan"), [("gpt2", False), ("mixtral", True), ("qwen2", False), ("gemma3_text", True)]
+)
+def test_greedy_output_equals_transformers(saved, kind, scan):
+    prompts = [TOKENS[0, :6].tolist(), TOKENS[1, :2].tolist()]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(saved[kind][0], dtype=torch.float32)
+    expected = [
+        theirs.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=10)[
+            0, ids.shape[1] :
+        ].tolist()
+        for ids in (torch.tensor([prompt]) for prompt in prompts)
+    ]
+    assert generate(pretrained(str(saved[kind][0]), scan=scan), prompts, tokens=10) == expected
 
 
 @pytest.mark.parametrize(
@@ -82,6 +116,16 @@ def test_logits_match_transformers(saved, kind, scan):
         ),
         ("gpt2", {"notes": {"by": "me"}, "hidden_act": "relu", "num_attention_heads": 4}),
         ("mixtral", {"mlp_bias": True, "rope_interleaved": True, "layer_types": ["full_attention"] * 2}),
+        ("qwen2", {"layer_types": None, "use_sliding_window": False}),
+        (
+            "qwen3",
+            {"layer_types": None, "use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
+        ),
+        (
+            "gemma3_text",  # As transformers 4 wrote it.
+            {"layer_types": None, "sliding_window_pattern": 2, "rope_parameters": None, "rope_theta": 90}
+            | {"rope_local_base_freq": 30, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        ),
     ],
 )
 def test_other_keys_count_as_they_do_in_transformers(saved, tmp_path, kind, config):
@@ -144,7 +188,8 @@ def test_older_files_and_a_config_with_a_bom_load_alike(saved, tmp_path):
         ("gpt2", {"n_layer": 1}, "no place for: transformer.h.1"),
         ("gpt2", {"n_positions": 8}, r"wpe.weight is \(16, 16\), not \(8, 16\)"),
         ("llama", {"attention_bias": True, "mlp_bias": True}, "attention_bias=True, mlp_bias=True"),
-        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2}}, "rope_scaling.rope_type='yarn'"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.rope_type='dynamic'"),
+        ("llama", {"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 2}}, "rope_scaling.mscale=2"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor=0.5"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"is_causal": False}, "is_causal=False"),
@@ -152,7 +197,13 @@ def test_older_files_and_a_config_with_a_bom_load_alike(saved, tmp_path):
         ("llama", {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
         ("gpt2", {"num_hidden_layers": 3}, "lack transformer.h.2"),
         ("llama", {"tie_word_embeddings": True}, "different values"),
-        ("mixtral", {"sliding_window": 4}, "sliding_window=4"),
+        ("llama", {"sliding_window": 4}, "sliding_window=4"),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("qwen2", {"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+        ("qwen3", {"attention_bias": True}, "attention_bias=True"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping=30"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"rope_parameters": {"sliding_attention": {"rope_type": "linear"}}}, "'linear'"),
     ],
 )
 def test_what_we_lack_is_refused_by_name(saved, tmp_path, kind, config, message):

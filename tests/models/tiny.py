@@ -17,6 +17,8 @@ SCALING = {
 }
 GPT_SIZES = {"vocab_size": VOCAB, "context": 16, "width": 16, "layers": 1, "heads": 2}
 LLAMA_SIZES = {"vocab_size": VOCAB, "width": 32, "layers": 1, "heads": 4, "kv_heads": 2, "mlp_width": 24}
+EVERY_OPTION = {"layers": 2, "gemma": True, "qk_norm": True, "qkv_bias": True, "score_dim": 5}
+EVERY_OPTION |= {"window": 4, "full_layers": [1], "window_rope_theta": 20.0}
 
 
 def torch_and_transformers():
@@ -29,8 +31,7 @@ def torch_and_transformers():
 def build(kind, **options):
     """Weights far larger than at initialisation, so that every part of the model shows in its output."""
     cls, sizes = (GPT, GPT_SIZES) if kind == "gpt" else (Llama, LLAMA_SIZES)
-    if kind == "moe":
-        options = {"experts": 4, **options}
+    options = {"moe": {"experts": 4}, "options": EVERY_OPTION}.get(kind, {}) | options
     graph, state = nnx.split(nnx.eval_shape(lambda: cls(**sizes | options, rngs=nnx.Rngs(0))))
     random = np.random.default_rng(0)
     return nnx.merge(graph, jax.tree.map(lambda x: jax.device_put(draw(random, x.shape)), state))

@@ -65,12 +65,16 @@ def export(checkpoint: filesystem.PathLike, destination: filesystem.PathLike) ->
 def _architecture(stored: Stored) -> dict[str, Any]:
     run = stored.run if isinstance(stored.run, dict) else {}
     target = (run.get("model") or {}).get("_target_")
-    # A subclass inherits `architecture` but may compute anything, so the target decides.
-    if not str(target).startswith("jaxlayout.models.") or not isinstance(run.get("architecture"), dict):
+    architecture = run.get("architecture")
+    # `prefix` is recorded for a model of the user's that was seen to compute what a built-in one does.
+    if not isinstance(architecture, dict) or not (
+        str(target).startswith("jaxlayout.models.") or "prefix" in architecture
+    ):
         holds = f"holds a {target}" if target else "does not say which model it holds"
         raise UserError(
             f"{stored.path} {holds}. "
-            "export knows transformers' names only for jaxlayout.models.GPT, Llama and pretrained. "
+            "export knows transformers' names only for jaxlayout.models.GPT, Llama and pretrained, "
+            "and for a subclass or wrapper that computes just what they do. "
             "Any checkpoint can be read with Orbax, or with `jaxlayout slice`."
         )
     if stored.layout and stored.layout.ensemble:
@@ -82,7 +86,7 @@ def _architecture(stored: Stored) -> dict[str, Any]:
 
 
 def _is_absent_bias(link: Link, architecture: dict[str, Any]) -> bool:
-    return link.path.endswith("/bias") and not architecture["bias"]
+    return link.path.endswith("/bias") and not architecture.get("bias", True)
 
 
 def _check_arrays(stored: Stored, parts: list[Link]) -> np.dtype:
@@ -105,7 +109,7 @@ def _check_arrays(stored: Stored, parts: list[Link]) -> np.dtype:
 
 def _trained_length(stored: Stored, architecture: dict[str, Any]) -> int:
     """For a Llama with no stated context: transformers needs a number, which changes no logit."""
-    if scaling := architecture["rope_scaling"]:
+    if "original_max_position_embeddings" in (scaling := architecture["rope_scaling"] or {}):
         return int(scaling["original_max_position_embeddings"] * scaling["factor"])
     length = (stored.run.get("data") or {}).get("length")
     return max(length, 2048) if isinstance(length, int) else 2048

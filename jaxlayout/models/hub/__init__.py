@@ -5,7 +5,7 @@ import numpy as np
 from flax import nnx
 
 from jaxlayout.models.gpt import GPT
-from jaxlayout.models.hub.config import read_architecture
+from jaxlayout.models.hub.config import ORIGIN, read_architecture
 from jaxlayout.models.hub.files import at_revision
 from jaxlayout.models.hub.weights import Weights
 from jaxlayout.models.llama import Llama
@@ -23,7 +23,7 @@ def skeleton(
     """The model that `pretrained` returns, with random weights. It reads the config alone."""
     arguments = read_architecture(at_revision(name, revision))
     family = arguments.pop("family")
-    origin = {key: arguments.pop(key) for key in ("source", "token_ids")}
+    origin = {key: arguments.pop(key) for key in ORIGIN}
     model: GPT | Llama
     if family == "gpt":
         if scan:
@@ -46,7 +46,7 @@ def pretrained(
     attention: str = "auto",
     rngs: nnx.Rngs | None = None,
 ) -> GPT | Llama:
-    """A GPT-2, Llama or Mixtral model from a hub id or a folder, with its weights in float32."""
+    """A model from a hub id or a folder, with its weights in float32. docs/models.md lists the families."""
     abstract = nnx.eval_shape(
         lambda: skeleton(
             name, revision=revision, scan=scan, dropout=dropout, attention=attention, rngs=nnx.Rngs(0)

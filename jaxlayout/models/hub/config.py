@@ -1,105 +1,49 @@
 """Between a Hugging Face config.json and a built-in model's `architecture`."""
 
+import copy
 from typing import Any
 
 from jaxlayout.models.arguments import require_counts
+from jaxlayout.models.hub.families import FAMILIES
 from jaxlayout.models.hub.files import at_commit, find_file, read_json
-from jaxlayout.models.rotary import SCALING_KEYS
+from jaxlayout.models.rotary import ORIGINAL, SCALINGS
 
-# Our argument: their key, and the value that transformers assumes where the key is absent.
-_GPT2 = {
-    "vocab_size": ("vocab_size", 50257),
-    "context": ("n_positions", 1024),
-    "width": ("n_embd", 768),
-    "layers": ("n_layer", 12),
-    "heads": ("n_head", 12),
-    "mlp_width": ("n_inner", None),
-    "norm_eps": ("layer_norm_epsilon", 1e-5),
-    "tie": ("tie_word_embeddings", True),
-}
-_LLAMA = {
-    "vocab_size": ("vocab_size", 32000),
-    "context": ("max_position_embeddings", 2048),
-    "width": ("hidden_size", 4096),
-    "layers": ("num_hidden_layers", 32),
-    "heads": ("num_attention_heads", 32),
-    "kv_heads": ("num_key_value_heads", None),
-    "head_dim": ("head_dim", None),
-    "mlp_width": ("intermediate_size", 11008),
-    "norm_eps": ("rms_norm_eps", 1e-6),
-    "tie": ("tie_word_embeddings", False),
-    "rope_theta": ("rope_theta", 10000.0),
-}
-_MIXTRAL = _LLAMA | {
-    "context": ("max_position_embeddings", 131072),
-    "kv_heads": ("num_key_value_heads", 8),
-    "mlp_width": ("intermediate_size", 14336),
-    "norm_eps": ("rms_norm_eps", 1e-5),
-    "rope_theta": ("rope_theta", 1e6),
-    "experts": ("num_local_experts", 8),
-    "top_k": ("num_experts_per_tok", 2),
-}
-_ARGUMENTS: dict[str, dict[str, Any]] = {"gpt2": _GPT2, "llama": _LLAMA, "mixtral": _MIXTRAL}
-_CLASSES = {"gpt2": "GPT2LMHeadModel", "llama": "LlamaForCausalLM", "mixtral": "MixtralForCausalLM"}
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+ORIGIN = ("source", "model_type", "token_ids")
+"""The keys of a pretrained model's architecture that are not arguments of its constructor."""
 
-# transformers takes these names too, and prefers them.
-_ALIASES = {
-    "gpt2": {
-        "hidden_size": "n_embd",
-        "max_position_embeddings": "n_positions",
-        "num_attention_heads": "n_head",
-        "num_hidden_layers": "n_layer",
-    },
-    "mixtral": {"num_experts": "num_local_experts"},
+_FULL, _WINDOWED = "full_attention", "sliding_attention"
+# The options of Llama that only some types have, at their defaults. An older checkpoint records none of them.
+_PLAIN: dict[str, Any] = {
+    "qkv_bias": False,
+    "qk_norm": False,
+    "gemma": False,
+    "window": None,
+    "full_layers": [],
+    "window_rope_theta": None,
+    "score_dim": None,
 }
-
-# The other options by which transformers changes a model's results, and the values that we implement besides
-# null. Any other key has no bearing on the logits there, and is ignored here too.
-_Options = dict[str, tuple[Any, ...]]
-_ANY_MODEL: _Options = {
-    "attention_chunk_size": (),
-    "compression_config": (),
-    "is_causal": (True,),
-    "is_encoder_decoder": (False,),
-    "kv_sharing_modes": (),
-    "per_layer_config": ({},),
-    "pruned_heads": ({},),
-    "quantization_config": (),
-    "sliding_window": (),
-    "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
-}
-_ROTARY: _Options = {
-    "attention_dropout": (0,),
-    "hidden_act": ("silu", "swish"),
-    "partial_rotary_factor": (1,),
-}
-_FIXED: dict[str, _Options] = {
-    "gpt2": {
-        "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
-        "add_cross_attention": (False,),
-        "scale_attn_by_inverse_layer_idx": (False,),
-        "scale_attn_weights": (True,),
-    },
-    "llama": _ROTARY | {"attention_bias": (False,), "mlp_bias": (False,)},
-    "mixtral": _ROTARY | {"router_jitter_noise": (0,)},
-}
+_NEUTRAL_ROPE = {"partial_rotary_factor": 1, "truncate": True, "mscale": None, "mscale_all_dim": None}
 
 
 def read_architecture(name: str) -> dict[str, Any]:
-    """The `family`, `source`, `token_ids` and constructor's arguments of a hub model or a folder."""
+    """The `family`, the `ORIGIN` and the constructor's arguments of a hub model or a folder."""
     path = find_file(name, "config.json")
     if path is None:
         raise ValueError(f"{name} has no config.json. Name a model that transformers saved.")
-    config = read_json(path)
-    kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in _ARGUMENTS:
-        raise ValueError(f"{name} has model_type {kind!r}. pretrained reads only {', '.join(_ARGUMENTS)}.")
+    return _architecture(name, read_json(path)) | {"source": at_commit(name, path)}
 
-    config |= {key: config[alias] for alias, key in _ALIASES.get(kind, {}).items() if config.get(alias)}
-    architecture = {ours: config.pop(theirs, default) for ours, (theirs, default) in _ARGUMENTS[kind].items()}
-    architecture["family"] = "gpt" if kind == "gpt2" else "llama"
-    architecture["source"] = at_commit(name, path)
+
+def _architecture(name: str, config: dict[str, Any]) -> dict[str, Any]:
+    """Takes from `config` what it understands, and refuses what is left if that would change the results."""
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise ValueError(f"{name} has model_type {kind!r}. pretrained reads only {', '.join(FAMILIES)}.")
+    family = FAMILIES[kind]
+
+    config |= {key: config[alias] for alias, key in family.aliases.items() if config.get(alias)}
+    architecture = {ours: config.pop(theirs, default) for ours, (theirs, default) in family.arguments.items()}
+    architecture |= family.implies | {"family": "gpt" if kind == "gpt2" else "llama", "model_type": kind}
     architecture["token_ids"] = {key: config.pop(key) for key in TOKEN_IDS if key in config}
     width, heads = architecture["width"], architecture["heads"]
     require_counts(f"The config of {name}", width=width, heads=heads, layers=architecture["layers"])
@@ -109,7 +53,8 @@ def read_architecture(name: str) -> dict[str, Any]:
         refused = _take_rope(config, architecture)
         implied = {"kv_heads": heads, "head_dim": width // heads, "experts": 0}
     architecture |= {key: value for key, value in implied.items() if architecture.get(key) is None}
-    fixed = _ANY_MODEL | _FIXED[kind] | {"layer_types": (["full_attention"] * architecture["layers"],)}
+    _take_windows(name, config, architecture)
+    fixed = family.fixed | {"layer_types": (_layer_types(architecture),)}
     refused += [
         f"{key}={value!r:.80}"
         for key, value in config.items()
@@ -125,47 +70,129 @@ def read_architecture(name: str) -> dict[str, Any]:
     return architecture
 
 
+def _take_windows(name: str, config: dict[str, Any], architecture: dict[str, Any]) -> None:
+    """Qwen and Gemma choose for each layer, by `layer_types` or else by a rule of their own."""
+    kind, layers = architecture["model_type"], range(architecture["layers"])
+    if kind == "gemma3_text":
+        period = config.get("sliding_window_pattern", 6) if config.get("layer_types") is None else 1
+        require_counts(f"The config of {name}", sliding_window_pattern=period)
+        full = list(layers[period - 1 :: period])
+    elif kind.startswith("qwen"):
+        first = config.get("max_window_layers", 28) if config.get("use_sliding_window") else len(layers)
+        require_counts(f"The config of {name}", 0, max_window_layers=first)
+        full = list(layers[:first])
+        if not config.get("use_sliding_window"):
+            architecture["window"] = None
+    else:
+        return
+    if isinstance(types := config.get("layer_types"), list):
+        full = [n for n in layers if types[n : n + 1] == [_FULL]]
+    architecture["full_layers"] = full
+    if (architecture["window"] is None and kind != "gemma3_text") or len(full) == len(layers):
+        architecture |= {"window": None, "full_layers": [], "window_rope_theta": None}
+
+
+def _layer_types(architecture: dict[str, Any]) -> list[str]:
+    window, full = architecture.get("window"), architecture.get("full_layers", ())
+    return [_WINDOWED if window and n not in full else _FULL for n in range(architecture["layers"])]
+
+
 def _take_rope(config: dict[str, Any], architecture: dict[str, Any]) -> list[str]:
     """Moves the rotary settings over, and returns those that we lack. transformers 5 renamed their key."""
-    found = {key: config.pop(key, None) for key in ("rope_scaling", "rope_parameters")}
-    key = "rope_scaling" if found["rope_scaling"] else "rope_parameters"
-    rope = found[key] or {}
-    if not isinstance(rope, dict):
-        return [f"{key}={rope!r:.80}"]
+    found = {key: config.pop(key, None) or {} for key in ("rope_scaling", "rope_parameters")}
+    if odd := [f"{key}={value!r:.80}" for key, value in found.items() if not isinstance(value, dict)]:
+        return odd
+    key, refused = "rope_scaling" if found["rope_scaling"] else "rope_parameters", []
+    rope = found[key]
+    if architecture.get("gemma"):  # One set for each type of layer. rope_scaling adds to the full layers'.
+        full, windowed = (found["rope_parameters"].pop(kind, None) or {} for kind in (_FULL, _WINDOWED))
+        if found["rope_parameters"] or not isinstance(full, dict) or not isinstance(windowed, dict):
+            return ["rope_parameters with no settings for each type of layer"]
+        rope = full | found["rope_scaling"]
+        architecture["window_rope_theta"] = windowed.pop("rope_theta", architecture["window_rope_theta"])
+        refused = [
+            f"rope_parameters.{_WINDOWED}.{name}={value!r:.80}"
+            for name, value in windowed.items()
+            if value not in (None, "default", 1)
+        ]
     architecture["rope_theta"] = rope.pop("rope_theta", architecture["rope_theta"])
     kind = rope.pop("rope_type", rope.pop("type", "default"))
-    if kind == "llama3":
-        if length := config.get("original_max_position_embeddings"):  # transformers prefers this one.
-            rope["original_max_position_embeddings"] = length
-        architecture["rope_scaling"] = {name: rope.pop(name, None) for name in SCALING_KEYS}
+    if isinstance(kind, str) and kind in SCALINGS:
+        needed, optional = SCALINGS[kind]
+        rope.setdefault(ORIGINAL, architecture["context"])
+        if config.get(ORIGINAL) and not architecture.get("gemma"):  # transformers prefers this one.
+            rope[ORIGINAL] = config[ORIGINAL]
+        scaling = {"rope_type": kind} | {name: rope.get(name) for name in needed}
+        architecture["rope_scaling"] = scaling | {name: rope[name] for name in optional if rope.get(name)}
     elif kind != "default":
         return [f"{key}.rope_type={kind!r:.80}"]
-    return [
+    return refused + [
         f"{key}.{name}={value!r:.80}"
         for name, value in rope.items()
-        if isinstance(value, dict) or (name == "partial_rotary_factor" and value not in (None, 1))
+        if isinstance(value, dict) or value not in (None, _NEUTRAL_ROPE.get(name, value))
     ]
 
 
 def config_for(architecture: dict[str, Any], dtype: str) -> dict[str, Any]:
     """A config.json that transformers 4 and 5 both read."""
-    kind = "gpt2" if architecture["family"] == "gpt" else "mixtral" if architecture["experts"] else "llama"
-    config: dict[str, Any] = {"model_type": kind, "architectures": [_CLASSES[kind]]}
+    if architecture["family"] == "gpt":
+        kind, rate = "gpt2", architecture["dropout"]
+        own = {"embd_pdrop": rate, "resid_pdrop": rate, "attn_pdrop": 0.0, "activation_function": "gelu_new"}
+    else:
+        architecture = _PLAIN | architecture
+        kind = architecture.get("model_type") or _nearest_type(architecture)
+        own = _llama_options(kind, architecture)
+    config: dict[str, Any] = {"model_type": kind, "architectures": [FAMILIES[kind].class_name]}
     config |= {"dtype": dtype, "torch_dtype": dtype}
-    config |= {theirs: architecture[ours] for ours, (theirs, _) in _ARGUMENTS[kind].items()}
-    config |= {key: architecture.get("token_ids", {}).get(key) for key in TOKEN_IDS}
-    if kind == "gpt2":
-        dropout = {
-            "embd_pdrop": architecture["dropout"],
-            "resid_pdrop": architecture["dropout"],
-            "attn_pdrop": 0.0,
-        }
-        return config | dropout | {"activation_function": "gelu_new"}
-    if architecture["width"] % architecture["heads"]:
-        raise ValueError(
-            f"transformers cannot represent a Llama whose heads ({architecture['heads']}) do not divide its "
-            f"width ({architecture['width']})."
-        )
+    config |= {theirs: architecture[ours] for ours, (theirs, _) in FAMILIES[kind].arguments.items()}
+    config |= {key: architecture.get("token_ids", {}).get(key) for key in TOKEN_IDS} | own
+    if kind != "gpt2":
+        _require_same(architecture, _PLAIN | _architecture("the export", copy.deepcopy(config)))
+    return config
+
+
+def _nearest_type(architecture: dict[str, Any]) -> str:
+    marks = {"gemma": "gemma3_text", "experts": "mixtral", "qk_norm": "qwen3", "qkv_bias": "qwen2"}
+    return next((kind for key, kind in (marks | {"window": "mistral"}).items() if architecture[key]), "llama")
+
+
+def _llama_options(kind: str, architecture: dict[str, Any]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
     if architecture["rope_scaling"]:
-        config["rope_scaling"] = {"rope_type": "llama3", **architecture["rope_scaling"]}
-    return config | {"hidden_act": "silu"}
+        options["rope_scaling"] = {"rope_type": "llama3", **architecture["rope_scaling"]}
+    if kind == "gemma3_text":
+        return options | {
+            "hidden_activation": "gelu_pytorch_tanh",
+            "layer_types": _layer_types(architecture),
+            "sliding_window": architecture["window"] or 4096,  # It needs a number even if no layer uses it.
+            "rope_local_base_freq": architecture["window_rope_theta"] or architecture["rope_theta"],
+            "query_pre_attn_scalar": architecture["score_dim"] or architecture["head_dim"],
+        }
+    if kind.startswith("qwen"):
+        types = _layer_types(architecture)
+        options |= {"layer_types": types, "max_window_layers": types.count(_FULL)}
+        options["use_sliding_window"] = _WINDOWED in types
+    return options | {"hidden_act": "silu"}
+
+
+def _require_same(ours: dict[str, Any], read_back: dict[str, Any]) -> None:
+    """The options combine freely here, but each of transformers' classes has only some of them."""
+
+    def effects(architecture: dict[str, Any]) -> dict[str, Any]:
+        types = _layer_types(architecture)
+        shared = None if architecture.get("rope_scaling") else architecture["rope_theta"]
+        return {key: architecture[key] for key in ("qkv_bias", "qk_norm")} | {
+            "full_layers": types,
+            "window_rope_theta": _WINDOWED in types and (architecture["window_rope_theta"] or shared),
+            "score_dim": architecture["score_dim"] or architecture["head_dim"],
+        }
+
+    kind = read_back["model_type"]
+    if lost := [key for key, value in effects(ours).items() if effects(read_back)[key] != value]:
+        options = ", ".join(f"{key}={ours[key]}" for key in lost)
+        raise ValueError(f"transformers cannot represent this model: its nearest, {kind}, has no {options}.")
+    if ours["width"] % ours["heads"] and kind in ("llama", "mixtral", "gemma3_text"):
+        raise ValueError(
+            f"transformers cannot represent a Llama whose heads ({ours['heads']}) do not divide its "
+            f"width ({ours['width']})."
+        )

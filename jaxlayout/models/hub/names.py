@@ -38,7 +38,7 @@ def links(architecture: dict[str, Any]) -> list[Link]:
     found += _gpt(architecture) if gpt else _llama(architecture)
     if not architecture["tie"]:
         found.append(Link("lm_head.weight", "head/kernel", table[::-1], transposed=True))
-    return found
+    return [replace(link, path=architecture.get("prefix", "") + link.path) for link in found]
 
 
 def _gpt(architecture: dict[str, Any]) -> Iterator[Link]:
@@ -65,7 +65,8 @@ def _llama(architecture: dict[str, Any]) -> Iterator[Link]:
     layers = architecture["layers"]
     for n in range(layers):
         for link in _llama_block(architecture):
-            link = replace(link, tensor=f"model.layers.{n}.{link.tensor}.weight")
+            kind = "bias" if link.path.endswith("/bias") else "weight"
+            link = replace(link, tensor=f"model.layers.{n}.{link.tensor}.{kind}")
             if architecture["scan"]:
                 path = f"blocks/layer/{link.path}"
                 yield replace(link, path=path, index=(n, *link.index), stack=(layers, *link.stack))
@@ -80,8 +81,17 @@ def _llama_block(architecture: dict[str, Any]) -> Iterator[Link]:
     yield Link("input_layernorm", "attn_norm/scale", (width,))
     for name, size in (("q", queries), ("k", keys), ("v", keys)):
         yield Link(f"self_attn.{name}_proj", f"attn/{name}/kernel", (width, size), transposed=True)
+        if architecture.get("qkv_bias"):
+            yield Link(f"self_attn.{name}_proj", f"attn/{name}/bias", (size,))
+        if architecture.get("qk_norm") and name != "v":
+            yield Link(f"self_attn.{name}_norm", f"attn/{name}_norm/scale", (architecture["head_dim"],))
     yield Link("self_attn.o_proj", "attn/out/kernel", (queries, width), transposed=True)
-    yield Link("post_attention_layernorm", "mlp_norm/scale", (width,))
+    if architecture.get("gemma"):
+        yield Link("post_attention_layernorm", "attn_post_norm/scale", (width,))
+        yield Link("pre_feedforward_layernorm", "mlp_norm/scale", (width,))
+        yield Link("post_feedforward_layernorm", "mlp_post_norm/scale", (width,))
+    else:
+        yield Link("post_attention_layernorm", "mlp_norm/scale", (width,))
     if experts:
         yield Link("block_sparse_moe.gate", "mlp/router/kernel", (width, experts), transposed=True)
     for name, theirs in (("gate", "w1"), ("up", "w3"), ("down", "w2")):
