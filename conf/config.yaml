@@ -61,6 +61,12 @@ train:
 checkpoint:
   every: 1000              # steps between saves; the last step is always saved
   keep: 3                  # how many to keep; null keeps all
+  best:
+    metric: null           # save and keep the evaluated step at which this is best, such as eval_loss
+    mode: min              # or max
+    patience: null         # end the run after this many evaluations without a better value
+
+callbacks: {}              # name to {_target_, every, ...}, called as f(model, *, step, keys, folder, ...)
 
 init:
   checkpoint: null         # start from the whole state of this checkpoint

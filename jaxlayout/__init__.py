@@ -13,14 +13,16 @@ if TYPE_CHECKING:
     from jaxlayout.checkpoint.tools.slice import read_slice
     from jaxlayout.checkpoint.tools.verify import verify
     from jaxlayout.own_loop import Setup
+    from jaxlayout.run.trained import load
     from jaxlayout.step.optimizer import mask
 
-__all__ = ["Setup", "UserError", "diff", "inspect", "mask", "read_slice", "reshard", "verify"]
+__all__ = ["Setup", "UserError", "diff", "inspect", "load", "mask", "read_slice", "reshard", "verify"]
 
 _HOMES = {
     "Setup": "own_loop",
     "diff": "checkpoint.tools.diff",
     "inspect": "checkpoint.tools.inspect",
+    "load": "run.trained",
     "mask": "step.optimizer",
     "read_slice": "checkpoint.tools.slice",
     "reshard": "checkpoint.tools.reshard",

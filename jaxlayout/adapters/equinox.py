@@ -23,10 +23,8 @@ class EquinoxAdapter:
     def run(
         self, arrays: Arrays, loss: LossCall, keys: Keys, train: bool, hook: Hook | None
     ) -> tuple[jax.Array, dict[str, Any], Arrays]:
-        model = eqx.combine(self.structure.unflatten(arrays[leaf.path] for leaf in self.leaves), self.static)
-        ready = eqx.nn.inference_mode(model, not train)
-        if hook:
-            ready = _hooked(ready, hook, ())
+        model = self.assemble(arrays, keys, train)
+        ready = _hooked(model, hook, ()) if hook else model
         if not self.has_statistics:
             return *loss(ready), {}
         value, metrics = loss(eqx.nn.delete_init_state(ready), state=eqx.nn.State(model))
@@ -39,6 +37,11 @@ class EquinoxAdapter:
         after = jax.tree.leaves(eqx.filter(_with_state(model, state), eqx.is_array))
         pairs = zip(self.leaves, after, strict=True)
         return value, metrics, {leaf.path: array for leaf, array in pairs if leaf.group == "variables"}
+
+    def assemble(self, arrays: Arrays, keys: Keys, train: bool = False) -> Any:
+        """Its state, if it has any, is `eqx.nn.State(model)`."""
+        model = eqx.combine(self.structure.unflatten(arrays[leaf.path] for leaf in self.leaves), self.static)
+        return eqx.nn.inference_mode(model, not train)
 
 
 def take_apart(model: eqx.Module, state: eqx.nn.State | None = None) -> tuple[EquinoxAdapter, Arrays]:

@@ -47,6 +47,10 @@ class Adapter(Protocol):
         """Put the model together and call the loss. Returns the loss, its metrics and the variables."""
         ...
 
+    def assemble(self, arrays: Arrays, keys: Keys) -> Any:
+        """The model as the loss is given it for evaluation, to be kept."""
+        ...
+
 
 def annotation(names: Any, rank: int) -> Spec | None:
     """A model's own axis names, one entry a dimension."""

@@ -121,6 +121,10 @@ class LinenAdapter:
             {path: after[native] for path, native in self.native.items() if native in after},
         )
 
+    def assemble(self, arrays: Arrays, keys: Keys) -> nn.Module:
+        collections = self.structure.unflatten(arrays[path] for path in self.native)
+        return self.module.bind(collections, rngs=dict(keys), mutable=nn.DenyList("params"))
+
 
 def take_apart(module: nn.Module, loss: LossCall, keys: Keys) -> tuple[LinenAdapter, Arrays]:
     names = _Names()

@@ -56,15 +56,20 @@ class NnxAdapter:
     def run(
         self, arrays: Arrays, loss: LossCall, keys: Keys, train: bool, hook: Hook | None
     ) -> tuple[jax.Array, dict[str, Any], Arrays]:
-        values = [arrays[slot] if isinstance(slot, str) else slot.value(keys) for slot in self.slots]
+        model = self.assemble(arrays, keys, train)
         with nnx.use_eager_sharding(False):
-            model = nnx.merge(self.graph, self.structure.unflatten(values))
-            (model.train if train else model.eval)()
             if hook:
                 _install(hook, model)
             value, metrics = loss(model)
         after = {f"variables/{path}": array for path, _, array in _arrays(nnx.state(model))}
         return value, metrics, {path: after.get(path, arrays[path]) for path in arrays if _is_variable(path)}
+
+    def assemble(self, arrays: Arrays, keys: Keys, train: bool = False) -> nnx.Module:
+        values = [arrays[slot] if isinstance(slot, str) else slot.value(keys) for slot in self.slots]
+        with nnx.use_eager_sharding(False):
+            model = nnx.merge(self.graph, self.structure.unflatten(values))
+            (model.train if train else model.eval)()
+        return model
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """The checkpoints of a run folder. With several processes, only one calls the functions that change it."""
 
+import json
 import re
 from pathlib import Path
+from typing import Any
 
 from jaxlayout.checkpoint import filesystem
 from jaxlayout.checkpoint.filesystem import PathLike
@@ -9,6 +11,7 @@ from jaxlayout.checkpoint.format import seal
 from jaxlayout.errors import UserError
 
 _STEP = "(?:0|[1-9][0-9]*)"
+_BEST_FILE = "best.json"
 
 
 def step_path(run_dir: PathLike, step: int) -> Path:
@@ -26,13 +29,52 @@ def holds_ours(run_dir: PathLike) -> bool:
     return any(seal.is_sealed(step_path(run_dir, step)) for step in steps(run_dir))
 
 
+def record_best(run_dir: PathLike, metric: str, leaders: list[dict[str, Any]]) -> None:
+    """`leaders` are the last steps that were the best in their turn. The latest may be yet to be saved."""
+    with filesystem.writing(run_dir):
+        filesystem.replace_file(_best_file(run_dir), json.dumps({"metric": metric, "best": leaders}) + "\n")
+
+
+def best_step(run_dir: PathLike) -> int | None:
+    """The best step whose save was finished."""
+    return max((leader["step"] for leader in _saved_leaders(run_dir)[1]), default=None)
+
+
+def settle_best(run_dir: PathLike) -> None:
+    """Forgets the best steps that have no checkpoint, since a run may save another under their number."""
+    metric, leaders = _saved_leaders(run_dir)
+    if metric:
+        record_best(run_dir, metric, leaders)
+
+
+def _best_file(run_dir: PathLike) -> Path:
+    return step_path(run_dir, 0).parent.parent / _BEST_FILE
+
+
+def _saved_leaders(run_dir: PathLike) -> tuple[str | None, list[dict[str, Any]]]:
+    file = _best_file(run_dir)
+    with filesystem.reading(file.parent, _BEST_FILE):
+        content = file.read_bytes() if file.exists() else None
+    if content is None:
+        return None, []
+    saved = steps(run_dir)
+    try:
+        record = json.loads(content)
+        return record["metric"], [leader for leader in record["best"] if leader["step"] in saved]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise UserError(
+            f"{file} is damaged, so the best step is not known. Delete it: training on with "
+            "checkpoint.best.metric set writes it anew."
+        ) from None
+
+
 def prune(run_dir: PathLike, keep: int | None) -> None:
-    """Removes all but the newest `keep` checkpoints. None keeps them all."""
+    """Removes all but the newest `keep` checkpoints and the best. None keeps them all."""
     if keep is not None and keep < 1:
         raise UserError(
             f"checkpoint.keep is {keep}, which would remove every checkpoint. Set it to 1 or more."
         )
-    for step in steps(run_dir)[:-keep] if keep else []:
+    for step in sorted({*steps(run_dir)[:-keep]} - {best_step(run_dir)}) if keep else []:
         with filesystem.writing(step_path(run_dir, step)):
             filesystem.remove(step_path(run_dir, step))
 

@@ -12,6 +12,7 @@ COMMANDS = {
     "train": "train a recipe",
     "plan": "show a recipe's layout and its cost, without devices",
     "check": "compare one step under a layout with one on a single device",
+    "eval": "evaluate a checkpoint on a recipe's data",
     "reshard": "write a checkpoint again for another mesh and layout",
     "inspect": "list a checkpoint's arrays",
     "slice": "read part of one stored array",
@@ -19,7 +20,8 @@ COMMANDS = {
     "verify": "check every stored byte against its checksum",
     "export": "write a checkpoint as a Hugging Face model folder",
 }
-ANY_CHECKPOINT = "a run folder, a checkpoint, or any Orbax checkpoint"
+RUN_CHECKPOINT = "a run folder, RUN@STEP, RUN@best or a checkpoint"
+ANY_CHECKPOINT = "a run folder, RUN@STEP, RUN@best, or any Orbax checkpoint"
 
 
 class _ToStderr(logging.Handler):

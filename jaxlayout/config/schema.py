@@ -105,9 +105,17 @@ class TrainConfig:
 
 
 @dataclass(frozen=True)
+class BestConfig:
+    metric: str | None = None
+    mode: Literal["min", "max"] = "min"
+    patience: Count | None = None
+
+
+@dataclass(frozen=True)
 class CheckpointConfig:
     every: Count | None = 1000
     keep: Count | None = 3
+    best: BestConfig = BestConfig()
 
 
 @dataclass(frozen=True)
@@ -160,6 +168,7 @@ class Config:
     optimizer: Target | None = None
     train: TrainConfig = TrainConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    callbacks: Mapping[str, Target | None] = field(default_factory=dict)
     init: InitConfig = InitConfig()
     watch: WatchConfig = WatchConfig()
     distributed: DistributedConfig = DistributedConfig()

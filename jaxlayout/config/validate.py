@@ -27,6 +27,8 @@ def validate(config: Config) -> Config:
             f"train.ensemble.axis is '{train.ensemble.axis}', which the mesh lacks. "
             + suggestion(train.ensemble.axis, config.mesh.axes)
         )
+    if config.checkpoint.best.patience and not config.checkpoint.best.metric:
+        raise UserError("checkpoint.best.patience needs checkpoint.best.metric, such as eval_loss.")
     if init.checkpoint and init.weights:
         raise UserError("init.checkpoint and init.weights are both set. Keep one: whole state or parameters.")
     if not init.weights and (init.rename or init.fresh or init.ignore):

@@ -1,6 +1,7 @@
 """A whole run: check everything, find the state to start from, and train."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -13,13 +14,14 @@ from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError
 from jaxlayout.layout.mesh import build_mesh
 from jaxlayout.layout.shardings import as_placed
-from jaxlayout.run import identity, process_settings, reporters
+from jaxlayout.run import callbacks, identity, process_settings, reporters
+from jaxlayout.run.best import Best
 from jaxlayout.run.checkpoints import Checkpoints
-from jaxlayout.run.evaluation import Evaluation
+from jaxlayout.run.evaluation import Evaluation, evaluates
 from jaxlayout.run.failures import Failure, GuardedProgram
 from jaxlayout.run.feed import training_feed
 from jaxlayout.run.folder_lock import Claim
-from jaxlayout.run.loop import Loop, evaluates
+from jaxlayout.run.loop import Loop
 from jaxlayout.run.reporters import say
 from jaxlayout.run.run_folder import RunFolder, default_run_dir
 from jaxlayout.run.start import start_and_compile
@@ -58,21 +60,31 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
         )
         check_tree(blueprint.state.tree(program.abstract_state))
         traced, described = program.trace_step(), identity.describe(config, blueprint)
+        called = callbacks.of(config, run.path, program, evaluation)
+        best = Best(config.checkpoint.best, config.train, run)
+        if config.checkpoint.best.metric:
+            best.check(traced.out_info[2], evaluation.names(), called)
 
         start, update = start_and_compile(program, traced, feed, run.path, config.init, described)
         step = start.step
         was_due = start.resumed and evaluation.examples and evaluates(config.train, step)
         owed = bool(was_due and on_first(lambda: run.lacks_evaluation(start.step)))
-        if start.resumed and step >= config.train.steps and not start.damaged and not owed:
+        best.begin_at(start)
+        for callback in called:
+            callback.begin_at(start)
+        goes_on = step < config.train.steps and not best.out_of_patience
+        unfinished = start.damaged or owed or any(callback.pauses_at(step) for callback in called)
+        if start.resumed and not goes_on and not unfinished:
             claim.use()
             on_first(lambda: start.clear_up(run))
             on_first(lambda: folder.prune(run.path, run.keeps()))
-            say(f"{run.path} is at step {step} already. Raise train.steps to go on.")
+            limit = "checkpoint.best.patience" if best.out_of_patience else "train.steps"
+            say(f"{run.path} is at step {step} already. Raise {limit} to go on.")
             return str(run.path)
 
         say(reporters.summary(program.arrangement))
         say(f"{'Resuming' if start.resumed else 'Starting'} {run.path} at step {step}.")
-        update = (update or program.compile(traced)) if step < config.train.steps else None
+        update = (update or program.compile(traced)) if goes_on else None
         if is_cpu(program.mesh):
             process_settings.keep_freed_memory()
         blueprint.task.precision.review_params(start.state)
@@ -82,19 +94,20 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
         def begin() -> bool:
             start.clear_up(run)
             run.begin(config, layout, start.step, start.resumed, start.changes)
+            best.record()
             watchers.open()
             return run.logged_steps > 0
 
         with (
-            Watchers(reporters.of(config, run, start), work, failure) as watchers,
+            Watchers(itertools.chain(reporters.of(config, run, start), called), work, failure) as watchers,
             Checkpoints(program.arrangement, run.path, described, config.checkpoint) as checkpoints,
         ):
             if not stop.reached():
                 claim.use()
                 has_logged = on_first(begin)
-                loop = Loop(program, feed, evaluation, checkpoints, watchers, stop, has_logged)
+                loop = Loop(program, feed, evaluation, checkpoints, best, watchers, stop, has_logged)
                 step = loop.run(update, start, owed, config.distributed.timeout)
-                say(f"Saved step {step} in {run.path}.")
+                say(f"Saved step {step} in {run.path}. {best.summary()}".strip())
         Peers().all_or_none(failure.throw)
     if stop.signal:
         say(f"Stopped at step {step}. To go on, run the same command with {run.override()}")

@@ -1,6 +1,7 @@
 """Evaluation: every example once, in order, with no padding."""
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +10,18 @@ import jax
 import numpy as np
 
 from jaxlayout.adapters.interface import Arrays
+from jaxlayout.config.schema import TrainConfig
 from jaxlayout.errors import UserError
 from jaxlayout.run.feed import Feed, prefetched
 from jaxlayout.step.program import Program
+
+
+def due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
+
+
+def evaluates(train: TrainConfig, step: int) -> bool:
+    return step == train.steps or due(step, train.eval_every)
 
 
 class Evaluation:
@@ -24,6 +34,7 @@ class Evaluation:
         if train.eval_batches is not None:
             self.examples = min(self.examples, train.eval_batches * train.batch_size)
         self._compiled: dict[int, jax.stages.Compiled] = {}
+        self._predictor = functools.lru_cache(16)(program.compile_prediction)
         self._feeds: dict[int, Feed] = {}
         if not self._batches:
             return
@@ -54,7 +65,7 @@ class Evaluation:
                     return {}
                 rows = self._rows(start)
                 if rows not in self._compiled:
-                    self._compiled[rows] = self._program.compile_evaluation(rows)
+                    self._compiled[rows] = self._program.compile_evaluation(rows, state)
                 launched = self._compiled[rows](state, done, self._program.counter(start), batch), rows
                 if waiting:
                     add(*waiting)
@@ -64,6 +75,33 @@ class Evaluation:
         weight = totals.pop("weight", 0.0)
         with np.errstate(invalid="ignore"):
             return {f"eval_{name}": total / weight for name, total in totals.items()}
+
+    def names(self) -> list[str]:
+        """Those of the metrics that a call gives."""
+        metrics = self._program.trace_evaluation(self._rows(0)).out_info if self.examples else {}
+        return [f"eval_{name}" for name in metrics if name != "weight"]
+
+    def predict(self, state: Arrays, member: int, function: Callable[[Any, Arrays], Any]) -> Any:
+        """What `function(model, batch)` gives for each example, joined over the whole set in NumPy."""
+        parts, starts, counter = [], range(0, self.examples, self._size), self._program.counter
+        for start in starts:
+            rows = self._rows(start)
+            part = self._predictor(function, rows)(state, counter(member), counter(start), self._read(start))
+            for array in jax.tree.leaves(part):
+                if array.shape[:1] != (rows,):
+                    raise UserError(
+                        f"The function given to `predict` returns an array of shape {array.shape} for "
+                        f"{rows} examples. Return one row an example, and take means afterwards."
+                    )
+            parts.append(jax.device_get(part))
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+
+    def require_data(self, problem: str) -> None:
+        if not self.examples:
+            raise UserError(
+                f"{problem}: the recipe's data gives no examples for split='eval', or train.eval_batches "
+                "is 0. Give it some; the built-in sources take data.eval_path."
+            )
 
     def _rows(self, start: int) -> int:
         return min(self._size, self.examples - start)

@@ -12,15 +12,15 @@ import numpy as np
 
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.cluster.agreement import Peers
-from jaxlayout.config.schema import TrainConfig
 from jaxlayout.errors import UserError, log
+from jaxlayout.run.best import Best
 from jaxlayout.run.checkpoints import Checkpoints
-from jaxlayout.run.evaluation import Evaluation
+from jaxlayout.run.evaluation import Evaluation, due, evaluates
 from jaxlayout.run.feed import Feed, prefetched
 from jaxlayout.run.skips import Skips
 from jaxlayout.run.start import Start
 from jaxlayout.run.stopping import Stop
-from jaxlayout.run.watchers import Watchers
+from jaxlayout.run.watchers import Watcher, Watchers, metrics_line
 from jaxlayout.step.program import Program
 
 Update = Callable[[Arrays, jax.Array, Arrays], tuple[Arrays, jax.Array, dict[str, Any]]]
@@ -32,6 +32,7 @@ class Loop:
     feed: Feed
     evaluate: Evaluation
     checkpoints: Checkpoints
+    best: Best
     watchers: Watchers
     stop: Stop
     has_logged: bool
@@ -49,12 +50,12 @@ class Loop:
         self._unread: tuple[int, Arrays] | None = None
         self._diverged: set[int] = set()
         self._skips = Skips(self.program.blueprint.state.limits_skips)
-        if owed and (values := self.evaluate(self._state, self._done)):
-            self.watchers.log(self._step, values)
+        if start.resumed:
+            self._pause({}, saving=False, evaluating=owed)
         if update and not self.stop.signal:
             self._take_steps(update)
         elif not start.resumed:
-            self._pause({}, saving=True)
+            self._pause({}, saving=True, evaluating=evaluates(self._train, self._step))
         self.checkpoints.vouch()
         return self._step
 
@@ -65,7 +66,7 @@ class Loop:
 
         steps = range(self._step, self._train.steps)
         with contextlib.closing(prefetched(read, steps)) as batches:
-            while self._step < steps.stop and not self.stop.signal:
+            while self._step < steps.stop and not self.stop.signal and not self.best.out_of_patience:
                 with self._losing_no_step():
                     if jax.process_count() == 1:
                         self.watchers.failure.throw()
@@ -73,8 +74,10 @@ class Loop:
                 self._step = step = self._step + 1
                 self._report()
                 saving = step == steps.stop or self.stop.reached() or due(step, self.checkpoints.every)
-                if saving or evaluates(self._train, step) or self.watchers.pausing_at(step):
-                    self._pause(self._read(step, metrics), saving)
+                evaluating, pausing = evaluates(self._train, step), self.watchers.pausing_at(step)
+                if saving or evaluating or pausing:
+                    logged = evaluating or any(watcher.reports for watcher in pausing)
+                    self._pause(self._read(step, metrics, logged), saving, evaluating)
                     continue
                 self._unread = step, metrics
                 if metrics["loss"].is_ready():  # Or the next step's time would be charged to this one.
@@ -86,7 +89,7 @@ class Loop:
             if values := self._read(step, metrics):
                 self.watchers.log(step, values)
 
-    def _read(self, step: int, metrics: Arrays) -> dict[str, Any]:
+    def _read(self, step: int, metrics: Arrays, logged: bool = False) -> dict[str, Any]:
         """Waits for that step. Gives the values of its line, if it is to have one."""
         finite = np.isfinite(np.asarray(metrics["loss"]))
         self._check_finite(step, self._skips.excuse(step, metrics, finite), "The loss is not finite at")
@@ -94,15 +97,14 @@ class Loop:
             self.checkpoints.vouch()
         self.checkpoints.poll()
         self.watchers.advance(step)
-        if self.has_logged and not evaluates(self._train, step) and not due(step, self._train.log_every):
+        if self.has_logged and not logged and not due(step, self._train.log_every):
             return {}
         self.has_logged = True
         return {**metrics, "seconds_per_step": self._clock.seconds_per_step(step)}
 
-    def _pause(self, values: dict[str, Any], saving: bool) -> None:
+    def _pause(self, values: dict[str, Any], saving: bool, evaluating: bool) -> None:
         """All that needs the state itself, which the next step will use up."""
-        step, evaluating = self._step, evaluates(self._train, self._step)
-        pausing = self.watchers.pausing_at(step)
+        step, pausing = self._step, self.watchers.pausing_at(self._step)
         begun = values if values or evaluating else None
         jax.block_until_ready(self._done)
         with self._clock.paused():
@@ -112,13 +114,27 @@ class Loop:
                 with self._losing_no_step(begun):
                     if evaluating:
                         values |= self.evaluate(self._state, self._done)
-                    for watcher in pausing:
-                        values |= watcher.pause(step, self._state)
+                    self._show(values)
             finally:
-                if values or evaluating:
+                if values or evaluating or any(watcher.reports for watcher in pausing):
                     self.watchers.log(step, values)
-            if saving or self.stop.signal:
+            if saving or self.stop.signal or self.best.step == step or self.best.out_of_patience:
                 self._save()
+
+    def _show(self, values: dict[str, Any]) -> None:
+        """Gives each watcher its pause. Any of them may bring the value that ends the run."""
+        paused: list[Watcher] = []
+        while True:
+            self.best.judge(metrics_line(self._step, values))
+            if self.best.out_of_patience:
+                self.watchers.end_at(self._step)
+            pausing = [
+                w for w in self.watchers.pausing_at(self._step) if not (w.reports and self.stop.signal)
+            ]
+            if not (watcher := next((w for w in pausing if w not in paused), None)):
+                return
+            paused.append(watcher)
+            self.watchers.pause(watcher, self._step, self._state, values)
 
     @contextlib.contextmanager
     def _losing_no_step(self, begun: dict[str, Any] | None = None) -> Iterator[None]:
@@ -159,14 +175,6 @@ class Loop:
         for member in sorted(set(np.flatnonzero(~finite).tolist()) - self._diverged):
             log.warning(f"{problem} step {step} for member {member}. The other members go on.")
             self._diverged.add(member)
-
-
-def due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0
-
-
-def evaluates(train: TrainConfig, step: int) -> bool:
-    return step == train.steps or due(step, train.eval_every)
 
 
 class StepClock:

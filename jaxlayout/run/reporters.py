@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import math
 import sys
+import textwrap
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,6 +20,7 @@ from jaxlayout.config.parse import plain
 from jaxlayout.config.schema import Config, ProfileConfig, WatchConfig
 from jaxlayout.errors import UserError, log, printable
 from jaxlayout.layout.mesh import format_mesh
+from jaxlayout.run.media import Image
 from jaxlayout.run.run_folder import RunFolder
 from jaxlayout.run.start import Start
 from jaxlayout.run.watchers import Line, Watcher
@@ -165,6 +167,16 @@ class TensorBoard(Watcher):
         self._write(line["step"], summary={"value": [{"tag": k, "simple_value": v} for k, v in new.items()]})
         if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
             self.sync(None)
+
+    def show(self, step: int, name: str, content: str | Image) -> None:
+        if isinstance(content, Image):
+            image = {"height": content.height, "width": content.width, "encoded_image_string": content.png}
+            value: dict[str, Any] = {"image": image}
+        else:
+            text = textwrap.indent(content, "    ", lambda _: True)  # Or it would be read as Markdown.
+            tensor = {"dtype": "DT_STRING", "string_val": [text.encode(errors="backslashreplace")]}
+            value = {"tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
+        self._write(step, summary={"value": [{"tag": name, **value}]})
 
     def sync(self, begun: Line | None) -> None:
         if begun:

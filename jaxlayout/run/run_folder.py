@@ -18,7 +18,7 @@ from jaxlayout.errors import UserError, log
 from jaxlayout.layout.record import Layout
 
 _FILES = ("metrics.jsonl", "changes.jsonl", "layout.json", "config.yaml")
-_SAME_RESULTS = ("mesh", "layout", "checkpoint", "watch")
+_SAME_RESULTS = ("mesh", "layout", "checkpoint", "callbacks", "watch")
 """A run may start over with other settings of these, and still be the same run."""
 _UPLOAD_SECONDS = 60
 
@@ -64,10 +64,12 @@ class RunFolder:
         whole = self._read("config.yaml").endswith(b"\n")  # Cut short, 10 would read as 1.
         return keep if whole and type(keep) is int and keep > 0 else None
 
+    def metrics(self) -> list[dict[str, Any]]:
+        return [line for line in map(_parsed, self._lines("metrics.jsonl")) if line]
+
     def lacks_evaluation(self, step: int) -> bool:
         """Whether that step is logged without `eval_loss`, as when a signal cut its evaluation short."""
-        lines = map(_parsed, self._lines("metrics.jsonl"))
-        return any(line.get("step") == step and "eval_loss" not in line for line in lines)
+        return any(line["step"] == step and "eval_loss" not in line for line in self.metrics())
 
     def begin(self, config: Config, layout: Layout, step: int, resumed: bool, changes: list[str]) -> None:
         """Write the config and the layout, and drop the lines of steps that will be taken again."""

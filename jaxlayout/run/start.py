@@ -59,7 +59,7 @@ def start_and_compile(
             )
         return start, None
     if init.checkpoint:
-        return _continue(now, program, _opened(init.checkpoint), resumed=False), None
+        return _continue(now, program, opened(init.checkpoint), resumed=False), None
     compiling: list[Future[jax.stages.Compiled]] = []
 
     def compile_beside() -> None:
@@ -88,7 +88,7 @@ def _resume(program: Program, run_dir: Any, now: dict[str, Any]) -> Start | None
     for step in reversed(on_first(lambda: folder.steps(run_dir))):
         path = folder.step_path(run_dir, step)
         try:
-            start = _continue(now, program, _opened(path), resumed=True)
+            start = _continue(now, program, opened(path), resumed=True)
         except Damaged as damage:
             damaged[path] = damage
             continue
@@ -114,7 +114,7 @@ def _given_weights(program: Program, init: InitConfig) -> Arrays:
         for leaf in blueprint.task.model.adapter.leaves
     }
     if init.weights:
-        return restore_weights(_opened(init.weights), targets, init)
+        return restore_weights(opened(init.weights), targets, init)
     if blueprint.task.model.pretrained:
         from jaxlayout.checkpoint.huggingface import load_weights
 
@@ -122,12 +122,12 @@ def _given_weights(program: Program, init: InitConfig) -> Arrays:
     return {}
 
 
-def _opened(path: Any) -> Stored:
+def opened(path: Any) -> Stored:
     """The same checkpoint on every process, or the same error, even while another run adds to `path`."""
     chosen = on_first(lambda: str(open_checkpoint(path).path)) if jax.process_count() > 1 else path
-    opened: list[Stored] = []
-    Peers().together(lambda: opened.append(open_checkpoint(chosen)))
-    return opened[0]
+    found: list[Stored] = []
+    Peers().together(lambda: found.append(open_checkpoint(chosen)))
+    return found[0]
 
 
 def _continue(now: dict[str, Any], program: Program, stored: Stored, resumed: bool) -> Start:
@@ -158,7 +158,7 @@ def _continue(now: dict[str, Any], program: Program, stored: Stored, resumed: bo
     targets = {p: t for p, t in wanted.items() if not p.startswith("prng/") or p in same_keys}
     state = restore(stored, targets)
     if len(state) < len(program.abstract_state):
-        state = _root_keys(program) | state
+        state = root_keys(program) | state
     state = program.with_changed_settings(state, earlier_optimizer(stored.run, now["optimizer"]))
     if changes:
         log.warning(
@@ -167,7 +167,7 @@ def _continue(now: dict[str, Any], program: Program, stored: Stored, resumed: bo
     return Start(state, stored.step, resumed, changes)
 
 
-def _root_keys(program: Program) -> Arrays:
+def root_keys(program: Program) -> Arrays:
     blueprint = program.blueprint
 
     def roots(seeds: Arrays) -> Arrays:

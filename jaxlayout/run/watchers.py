@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from jaxlayout.adapters.interface import Arrays
+from jaxlayout.errors import UserError
 from jaxlayout.layout.record import Leaf
 from jaxlayout.run.failures import Failure
+from jaxlayout.run.media import Image
 from jaxlayout.step.task import tokens_an_example
 
 Line = dict[str, Any]
@@ -21,6 +23,8 @@ class Watcher:
 
     essential = False
     """Its exceptions stop the run at once. Those of the others stop it after a save."""
+    reports = False
+    """Its pauses add to the step's line. A signal puts them off until the resume."""
 
     def open(self) -> None:
         """The run goes ahead, so its folder may be written. Called on process 0."""
@@ -28,12 +32,18 @@ class Watcher:
     def advance(self, step: int) -> None:
         """That step is done, and its loss was finite."""
 
+    def end_at(self, step: int) -> None:
+        """That step, which is done, turns out to be the last."""
+
     def pauses_at(self, step: int) -> bool:
         return False
 
     def pause(self, step: int, state: Arrays) -> Mapping[str, Any]:
-        """Follows the step's evaluation, with the devices idle. What it returns joins the step's line."""
+        """Follows the step's evaluation, with the devices idle. Numbers join the line; the rest is shown."""
         return {}
+
+    def show(self, step: int, name: str, content: str | Image) -> None:
+        """A pause gave this text or image."""
 
     def log(self, line: Line, rates: Mapping[str, float]) -> None:
         """An evaluation that a resume makes up for comes as a second line of its step."""
@@ -68,6 +78,23 @@ class Watchers(contextlib.ExitStack):
 
     def pausing_at(self, step: int) -> list[Watcher]:
         return [watcher for watcher in self._all if watcher.pauses_at(step)]
+
+    def end_at(self, step: int) -> None:
+        for watcher in self._all:
+            watcher.end_at(step)
+
+    def pause(self, watcher: Watcher, step: int, state: Arrays, values: dict[str, Any]) -> None:
+        """Adds to `values`."""
+        for name, value in watcher.pause(step, state).items():
+            if isinstance(value, str | Image):
+                for other in self._all:
+                    self._tell(other, other.show, step, name, value)
+            elif name in values:
+                raise UserError(
+                    f"A callback's number would be logged as '{name}', which is taken. Rename it."
+                )
+            else:
+                values[name] = value
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         line = metrics_line(step, metrics)

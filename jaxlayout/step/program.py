@@ -1,7 +1,7 @@
 """The jitted functions of a run: initialise, step, evaluate."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -74,15 +74,44 @@ class Program:
     def compile_step(self) -> jax.stages.Compiled:
         return self.compile(self.trace_step())
 
-    def compile_evaluation(self, rows: int) -> jax.stages.Compiled:
-        """`(state, updates done, place of the first row, batch) -> metrics`."""
-        arguments = (
-            self.abstract_state,
-            self.abstract_counter,
-            self.abstract_counter,
-            self.abstract_batch(rows),
-        )
-        return self.compile(self._trace(self._evaluate, self.replicated, *arguments))
+    def trace_evaluation(self, rows: int, held: Collection[str] = ()) -> jax.stages.Traced:
+        """`(state, updates done, place of the first row, batch) -> metrics`.
+
+        `held` names the state's arrays, where it has only those that evaluating reads.
+        """
+        state = {path: self.abstract_state[path] for path in held or self.abstract_state}
+        arguments = (state, self.abstract_counter, self.abstract_counter, self.abstract_batch(rows))
+        return self._trace(self._evaluate, self.replicated, *arguments)
+
+    def compile_evaluation(self, rows: int, held: Collection[str] = ()) -> jax.stages.Compiled:
+        return self.compile(self.trace_evaluation(rows, held))
+
+    def compile_weights(self, held: Collection[str], donate: bool = False) -> jax.stages.Compiled:
+        """`(state, member) ->` a copy of the arrays that the loss is given for evaluation."""
+        paths = [leaf.path for leaf in self.blueprint.task.model.adapter.leaves]
+
+        def weights(state: Arrays, member: jax.Array) -> Arrays:
+            arrays = self._weights(state, member)
+            return {path: arrays[path] for path in paths}
+
+        outputs = {path: sharding(self.mesh, self.arrangement.member_spec(path)) for path in paths}
+        state = {path: self.abstract_state[path] for path in held}
+        return self.compile(self._trace(weights, outputs, state, self.abstract_counter, donate=(0,) * donate))
+
+    def compile_prediction(self, function: Callable[[Any, Arrays], Any], rows: int) -> jax.stages.Compiled:
+        """`(state, member, place of the first row, batch) -> function(model, batch)`, replicated."""
+        task = self.blueprint.task
+
+        def run(arrays: Arrays, batch: Arrays, keys: Arrays) -> Any:
+            return function(task.model.adapter.assemble(arrays, keys), task.cast(batch, inputs=True))
+
+        def predict(state: Arrays, member: jax.Array, first: jax.Array, batch: Arrays) -> Any:
+            keys = prng.keys_at(_evaluation_keys(self._of_member(state, member)), first)
+            return self.objective.rewrite(run, self._weights(state, member), batch, keys)
+
+        counter = self.abstract_counter
+        arguments = (self.abstract_state, counter, counter, self.abstract_batch(rows))
+        return self.compile(self._trace(predict, self.replicated, *arguments))
 
     def compile_gradient(self) -> jax.stages.Compiled:
         """`(state, updates done, batch) -> (gradients, loss)`, as the step computes them."""
@@ -185,15 +214,26 @@ class Program:
 
     def _evaluate(self, state: Arrays, done: jax.Array, first: jax.Array, batch: Arrays) -> Arrays:
         def evaluate(_: Any, state: Arrays) -> Arrays:
-            # The keys are those of step 0 at every step, so that the same weights score the same.
-            keys = {name: prng.by_name(key, "eval") for name, key in keys_after(state, 0).items()}
+            keys = _evaluation_keys(state)
             if not self.arrangement.step.train.per_example.enabled:
                 keys = prng.keys_at(keys, first)
             return self.objective.forward(
                 self.blueprint.state.evaluated(state), batch, keys, False, first
             ).metrics
 
-        return self._members(evaluate, self._fetched(state))
+        return self._members(evaluate, self._completed(state))
+
+    def _weights(self, state: Arrays, member: jax.Array) -> Arrays:
+        return self.blueprint.task.cast(self.blueprint.state.evaluated(self._of_member(state, member)))
+
+    def _of_member(self, state: Arrays, member: jax.Array) -> Arrays:
+        state = self._completed(state)
+        return {path: a[member] for path, a in state.items()} if self.blueprint.state.members else state
+
+    def _completed(self, state: Arrays) -> Arrays:
+        """On the devices, with stand-ins for the arrays that were left out because nothing reads them."""
+        absent = {path: a for path, a in self.abstract_state.items() if path not in state}
+        return self._fetched(state) | {path: jnp.zeros(a.shape, a.dtype) for path, a in absent.items()}
 
     def _members(self, function: Callable[[Any, Any], Any], arrays: Any) -> Any:
         """`function(member, that member's arrays)`, for the one model or for each of an ensemble."""
@@ -211,3 +251,8 @@ class Program:
 
     def _on_device(self, path: str) -> NamedSharding:
         return sharding(self.mesh, self.arrangement.layout.arrays[path].spec)
+
+
+def _evaluation_keys(state: Arrays) -> Arrays:
+    """Those of step 0 at every step, so that the same weights score the same."""
+    return {name: prng.by_name(key, "eval") for name, key in keys_after(state, 0).items()}

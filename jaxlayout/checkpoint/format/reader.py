@@ -12,6 +12,7 @@ import tensorstore as ts
 from jaxlayout.checkpoint import boxes, filesystem
 from jaxlayout.checkpoint.boxes import Box, Shape
 from jaxlayout.checkpoint.filesystem import PathLike
+from jaxlayout.checkpoint.folder import best_step
 from jaxlayout.checkpoint.format import orbax_metadata, seal
 from jaxlayout.checkpoint.format.contents import Contents, StoredArray
 from jaxlayout.errors import Damaged, UserError
@@ -41,7 +42,7 @@ class Stored:
 
 
 def open_checkpoint(path: PathLike) -> Stored:
-    """Opens a checkpoint folder, or the latest checkpoint of a run folder or of an Orbax manager's folder."""
+    """Opens a checkpoint. Of a run folder or an Orbax manager's: the latest, `RUN@STEP` or `RUN@best`."""
     folder = filesystem.absolute(path)
     try:
         folder = _locate(folder)
@@ -55,15 +56,36 @@ def _step_in(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def _whole_steps(folder: Path) -> dict[int, Path]:
+    parent = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
+    steps = {child: _step_in(child.name) for child in parent.iterdir() if child.is_dir()}
+    return {step: child for child, step in steps.items() if step is not None and filesystem.is_whole(child)}
+
+
+def _chosen(run: Path, choice: str) -> Path:
+    whole = _whole_steps(run)
+    step = best_step(run) if choice == "best" else int(choice) if re.fullmatch("[0-9]{1,18}", choice) else -1
+    if step is not None and step in whole:
+        return whole[step]
+    problem = f"has no checkpoint of step {choice}."
+    if step is None:
+        problem = "has no best checkpoint. A run keeps one when checkpoint.best.metric is set."
+    elif step < 0:
+        problem = f"is followed by @{choice}. Write @STEP or @best."
+    raise UserError(f"{run} {problem} Its saved steps are: {', '.join(map(str, sorted(whole))) or 'none'}.")
+
+
 def _locate(folder: Path) -> Path:
+    name, at, choice = folder.name.rpartition("@")
+    if at and not folder.exists() and (folder.parent / name).is_dir():
+        return _chosen(folder.parent / name, choice)
     if not folder.is_dir():
         problem = "is a file" if folder.exists() else "does not exist"
         raise UserError(f"{folder} {problem}. Give a run folder or a checkpoint folder.")
     if not (orbax_metadata.is_checkpoint(folder) or seal.is_sealed(folder)):
         parent = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
-        steps = {child: _step_in(child.name) for child in parent.iterdir() if child.is_dir()}
-        if whole := {c: step for c, step in steps.items() if step is not None and filesystem.is_whole(c)}:
-            return max(whole, key=whole.__getitem__)
+        if whole := _whole_steps(folder):
+            return whole[max(whole)]
         if parent != folder or folder.name == "checkpoints":
             raise UserError(f"{parent} holds no finished checkpoint yet.")
     if not filesystem.is_whole(folder):

@@ -1,0 +1,179 @@
+"""The user's `callbacks`: each is called between steps, on every process, with its own copy of the model."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlayout import prng
+from jaxlayout.adapters.interface import Arrays
+from jaxlayout.checkpoint import filesystem
+from jaxlayout.cluster.agreement import Peers, on_first
+from jaxlayout.config import targets
+from jaxlayout.config.parse import parse
+from jaxlayout.config.schema import Config, Count
+from jaxlayout.errors import UserError, suggestion
+from jaxlayout.run.evaluation import Evaluation
+from jaxlayout.run.failures import Failure
+from jaxlayout.run.media import Image, interpret
+from jaxlayout.run.start import Start
+from jaxlayout.run.watchers import Line, Watcher
+from jaxlayout.step.program import Program
+from jaxlayout.step.state import keys_after
+
+_GIVEN = ("step", "keys", "folder")
+_SLOW_PEER_SECONDS = 6 * 3600
+
+
+class Callback(Watcher):
+    essential = reports = True
+
+    def __init__(
+        self, name: str, config: Config, run_dir: Path, program: Program, evaluation: Evaluation
+    ) -> None:
+        node, where = dict(config.callbacks[name] or {}), f"callbacks.{name}"
+        if not re.fullmatch(r"[\w-]+", name):
+            raise UserError(f"'{name}' cannot name a callback and its folder. Use letters, digits, _ and -.")
+        for key in node.keys() & _GIVEN:
+            raise UserError(f"{where} sets `{key}`, which every callback is given. Choose another name.")
+        every: Any = Count | None
+        self._every: int | None = parse(every, node.pop("every", None), f"{where}.every")
+        self._bound = targets.bind(node, where)
+        self._predicts = targets.accepts(self._bound.func, "predict") and "predict" not in node
+        if self._predicts:
+            evaluation.require_data(f"{where} takes `predict`, which has nothing to run on")
+        idle = functools.wraps(self._bound.func, updated=())(lambda *_, **__: None)
+        trial = functools.partial(idle, *self._bound.args, **self._bound.keywords)
+        targets.call(trial, where, None, **dict.fromkeys([*_GIVEN, *["predict"] * self._predicts]))
+
+        self.name, self._where, self._last = name, where, config.train.steps
+        self.followed: str | None = None
+        """The metric of this callback's that `checkpoint.best` follows."""
+        self._program, self._evaluation, self._patience = program, evaluation, config.distributed.timeout
+        self._folder = run_dir / "callbacks" / name
+        self._note = run_dir / "callbacks" / f".{name}.owed"
+        """Names a step that was saved before its call had returned, for a resume to make up for."""
+        self._step, self._called, self._owed = -1, -1, -1
+
+    def begin_at(self, start: Start) -> None:
+        def is_owed() -> bool:
+            return self._note.exists() and self._note.read_bytes() == b"%d" % start.step
+
+        self._step = start.step
+        if start.resumed and on_first(is_owed):
+            self._owed = start.step
+        elif start.resumed and self.pauses_at(start.step):
+            self._called = start.step
+
+    def advance(self, step: int) -> None:
+        self._step = step
+
+    def end_at(self, step: int) -> None:
+        self._last = step
+        self.sync(None)  # That step may be saved already.
+
+    def pauses_at(self, step: int) -> bool:
+        is_due = step in (self._last, self._owed) or bool(step and self._every and step % self._every == 0)
+        return is_due and step != self._called
+
+    def pause(self, step: int, state: Arrays) -> Mapping[str, Any]:
+        members = self._program.blueprint.state.members
+        if not members:
+            values = self._call(step, state, None)
+        else:
+            each = [self._call(step, state, member) for member in range(members[0])]
+            numbers = {name for own in each for name, value in own.items() if isinstance(value, float)}
+            values = {f"{name}/{n}": own[name] for n, own in enumerate(each) for name in own.keys() - numbers}
+            values |= {name: np.array([own.get(name, np.nan) for own in each]) for name in sorted(numbers)}
+        self._called = step
+        return values
+
+    def sync(self, begun: Line | None) -> None:
+        if jax.process_index() == 0 and self.pauses_at(self._step):
+            with filesystem.writing(self._folder):
+                self._note.parent.mkdir(exist_ok=True)
+                filesystem.replace_file(self._note, str(self._step))
+
+    def log(self, line: Line, rates: Mapping[str, float]) -> None:
+        if jax.process_index() == 0 and line["step"] == self._called:
+            with filesystem.writing(self._folder):
+                self._note.unlink(missing_ok=True)
+
+    @functools.cached_property
+    def _weights(self) -> Callable[..., Arrays]:
+        return self._program.compile_weights(self._program.abstract_state)
+
+    @functools.cached_property
+    def _keys(self) -> Callable[..., Arrays]:
+        def keys(roots: Arrays, step: jax.Array, member: int | None) -> Arrays:
+            roots = roots if member is None else {path: root[member] for path, root in roots.items()}
+            return {name: prng.by_name(key, self._where) for name, key in keys_after(roots, step).items()}
+
+        return jax.jit(keys, static_argnums=2, out_shardings=self._program.replicated)
+
+    def _call(self, step: int, state: Arrays, member: int | None) -> dict[str, Any]:
+        program, task = self._program, self._program.blueprint.task
+        folder = self._folder if member is None else self._folder / str(member)
+        arrays = self._weights(state, program.counter(member or 0))
+        roots = {path: root for path, root in state.items() if path.startswith("prng/")}
+        predict = functools.partial(self._evaluation.predict, state, member or 0)
+
+        def call() -> dict[str, Any]:
+            with filesystem.writing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+            with jax.set_mesh(program.mesh), task.switches(program.mesh.abstract_mesh):
+                keys = self._keys(roots, program.counter(step), member)
+                model = task.model.adapter.assemble(arrays, keys)
+                offered = {"predict": predict} if self._predicts else {}
+                result = self._bound(model, step=step, keys=keys, folder=folder, **offered)
+            return self._stored({} if result is None else result, folder, step)
+
+        return self._all_or_none(call)
+
+    def _all_or_none(self, call: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """A process that has failed waits only briefly, since its peers may be stuck in a collective."""
+        arrival, verdict, failure, values = Peers(), Peers(), Failure(), None
+        with failure.held():
+            values = call()
+        try:
+            arrival.meet(self._patience if values is None else _SLOW_PEER_SECONDS)
+        except RuntimeError:
+            failure.throw()
+            raise
+        verdict.all_or_none(failure.throw)
+        return values or {}
+
+    def _stored(self, result: Any, folder: Path, step: int) -> dict[str, Any]:
+        """The values by their names in the run's metrics. Text and images are written to the folder."""
+        if not isinstance(result, Mapping):
+            raise UserError(
+                f"{self._where} returned a {type(result).__name__}. Return None, or a dict of numbers, "
+                "text and images."
+            )
+        values = {}
+        for key, returned in result.items():
+            values[f"{self.name}_{key}"] = value = interpret(returned, f"{self._where}'s '{key}'")
+            if jax.process_index() == 0 and not isinstance(value, float):
+                stem = re.sub(r"[^\w-]", "_", f"{key}-{step}")
+                with filesystem.writing(folder):
+                    if isinstance(value, Image):
+                        (folder / f"{stem}.png").write_bytes(value.png)
+                    else:
+                        (folder / f"{stem}.txt").write_bytes(value.encode(errors="backslashreplace"))
+        numbers = [name for name, value in values.items() if isinstance(value, float)]
+        if jax.process_index() == 0 and self.followed not in (None, *numbers):
+            raise UserError(
+                f"checkpoint.best.metric is '{self.followed}', but {self._where} returned no such number. "
+                + suggestion(str(self.followed), numbers)
+            )
+        return values
+
+
+def of(config: Config, run_dir: Path, program: Program, evaluation: Evaluation) -> list[Callback]:
+    """Checks them all, and writes nothing."""
+    names = [name for name, node in config.callbacks.items() if node]
+    return [Callback(name, config, run_dir, program, evaluation) for name in names]
