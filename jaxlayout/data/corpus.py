@@ -10,10 +10,11 @@ from typing import BinaryIO
 import numpy as np
 
 from jaxlayout.data.cache import cached
-from jaxlayout.data.documents import Document, JsonLinesFormat, TextFormat
+from jaxlayout.data.documents import ChatFormat, Document, JsonLinesFormat, TextFormat
 from jaxlayout.data.files import describe
 from jaxlayout.data.mapped import Mapped
 from jaxlayout.data.options import check_name
+from jaxlayout.data.templates import ChatTemplate, Turn
 from jaxlayout.data.tokenizing import Bytes, Characters, Piece, Pretrained, TokenizerFiles
 from jaxlayout.errors import UserError
 from jaxlayout.progress import progress
@@ -23,6 +24,7 @@ Format = TextFormat | JsonLinesFormat
 SPAN = np.dtype([("start", "<i8"), ("scored", "<i8"), ("stop", "<i8")])
 """A run of tokens. Those from `scored` on carry loss when they are predicted."""
 
+_SCORED = "scored.bin"
 _BATCH_CHARACTERS = 1 << 19
 _BATCH_DOCUMENTS = 2048
 
@@ -34,6 +36,8 @@ class Corpus:
         self.key = folder.name
         self.tokens = Mapped.flat(folder / "tokens.bin", facts["dtype"])
         self.documents = Mapped.flat(folder / "documents.bin", SPAN)
+        self.scored = Mapped.flat(folder / _SCORED, "?") if (folder / _SCORED).exists() else None
+        """For chats: whether each token carries loss."""
         self.vocab_size: int = facts["vocab_size"]
         self.numbering: str = facts["numbering"]
         self.separator_length: int = facts["separator_length"]
@@ -44,18 +48,30 @@ class Corpus:
         return int(self.documents[document]["start"]) if document < len(self.documents) else len(self.tokens)
 
 
-def tokenised(files: list[Path], form: Format, tokenizer: str | os.PathLike) -> Corpus:
+def tokenised(files: list[Path], form: Format | ChatFormat, tokenizer: str | os.PathLike) -> Corpus:
     name = os.fspath(tokenizer) if isinstance(tokenizer, os.PathLike) else tokenizer
     check_name("tokenizer", name)
     stored = None if name in ("bytes", "chars") else TokenizerFiles(name)
-
-    def build(folder: Path) -> None:
-        if stored:
-            _write(folder, files, form, Pretrained(stored))
-        else:
-            _write(folder, files, form, Characters(_alphabet(files, form)) if name == "chars" else Bytes())
-
     settings = [dataclasses.asdict(form), [stored.digest, stored.end_token] if stored else name]
+    if isinstance(form, ChatFormat):
+        if stored is None:
+            raise UserError(
+                f"data.messages needs a chat template, which data.tokenizer={name} lacks. "
+                "Name the tokenizer of a model made for chat, by its hub id or its folder."
+            )
+        template = ChatTemplate(stored)
+        settings.append([template.source, template.variables])
+
+        def build(folder: Path) -> None:
+            _write_chats(folder, files, form, Pretrained(stored), template)
+    else:
+
+        def build(folder: Path) -> None:
+            if stored:
+                _write(folder, files, form, Pretrained(stored))
+            else:
+                _write(folder, files, form, Characters(alphabet(files, form)) if name == "chars" else Bytes())
+
     return Corpus(cached("tokens", files, settings, build), describe(files))
 
 
@@ -63,31 +79,74 @@ def _size(files: list[Path]) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def _alphabet(files: list[Path], form: Format) -> set[str]:
-    alphabet: set[str] = set()
+def alphabet(files: list[Path], form: Format) -> set[str]:
+    letters: set[str] = set()
     with progress("Listing characters", _size(files)) as advance:
         for file in files:
             for document in form.documents(file, advance):
-                alphabet.update(document.prompt)
+                letters.update(document.prompt)
                 for block in document.blocks:
-                    alphabet.update(block)
-    return alphabet
+                    letters.update(block)
+    return letters
+
+
+def _dtype(tokenizer: Bytes) -> np.dtype:
+    return np.min_scalar_type(max(tokenizer.vocab_size - 1, 0)).newbyteorder("<")
 
 
 def _write(folder: Path, files: list[Path], form: Format, tokenizer: Bytes) -> None:
-    dtype = np.min_scalar_type(max(tokenizer.vocab_size - 1, 0)).newbyteorder("<")
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "documents.bin").open("wb") as documents,
         progress("Tokenising", _size(files)) as advance,
     ):
-        writer = _Writer(tokens, documents, tokenizer, dtype)
+        writer = _Writer(tokens, documents, tokenizer, _dtype(tokenizer))
         documents_by_file = [writer.add(form.documents(file, advance)) for file in files]
         writer.flush()
-    if not writer.has_text:
+    _finish(folder, files, tokenizer, documents_by_file, writer.has_text)
+
+
+def _write_chats(
+    folder: Path, files: list[Path], form: ChatFormat, tokenizer: Pretrained, template: ChatTemplate
+) -> None:
+    """The template writes every special token, so the tokenizer adds none."""
+    documents_by_file, written = [0] * len(files), 0
+    with (
+        template,
+        (folder / "tokens.bin").open("wb") as tokens,
+        (folder / "documents.bin").open("wb") as documents,
+        (folder / _SCORED).open("wb") as marks,
+        progress("Tokenising", _size(files)) as advance,
+    ):
+        for number, file in enumerate(files):
+            for where, messages in form.chats(file, advance):
+                text, turns = template.turns(messages, where)
+                ids, places = tokenizer.placed(text)
+                scored = _in_turns(places, turns)
+                span = (written, written + scored.argmax() if scored.any() else written + len(ids))
+                written += len(ids)
+                tokens.write(ids.astype(_dtype(tokenizer)).tobytes())
+                marks.write(scored.tobytes())
+                documents.write(np.array([*span, written], "<i8").tobytes())
+                documents_by_file[number] += 1
+    _finish(folder, files, tokenizer, documents_by_file, written > 0)
+
+
+def _in_turns(places: np.ndarray, turns: list[Turn]) -> np.ndarray:
+    """The tokens that hold any of a turn's content, or lie within the rest of it."""
+    (starts, stops), scored = places.T, np.zeros(len(places), bool)
+    for turn in turns:
+        scored |= (stops > turn.start) & ((stops <= turn.stop) | (starts < turn.content_stop))
+    return scored
+
+
+def _finish(
+    folder: Path, files: list[Path], tokenizer: Bytes, documents_by_file: list[int], has_text: bool
+) -> None:
+    if not has_text:
         raise UserError(f"{describe(files)} is empty: it has no text to train on. Check data.path.")
     facts = {
-        "dtype": dtype.str,
+        "dtype": _dtype(tokenizer).str,
         "vocab_size": tokenizer.vocab_size,
         "numbering": tokenizer.numbering,
         "separator_length": len(tokenizer.separator),

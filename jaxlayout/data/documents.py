@@ -19,6 +19,8 @@ Advance = Callable[[int], None]
 _BLOCK = 1 << 16
 _LONGEST_LINE = 1 << 26
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_ROLES = ("system", "user", "assistant")
+_BESIDE_CONTENT = ("tool_calls", "function_call", "reasoning_content", "thinking")
 _JSON_KINDS = {dict: "an object", list: "a list", str: "a string", bool: "true or false", type(None): "null"}
 
 
@@ -48,14 +50,23 @@ class JsonLinesFormat:
     prompt: str | None
 
     def documents(self, file: Path, advance: Advance) -> Iterator[Document]:
-        for number, line in enumerate(_lines(file, self.encoding, advance), 1):
-            # Files joined with cat keep their byte order marks.
-            if line := line.removeprefix("\ufeff").strip():
-                where = f"{file}, line {number}"
-                record = _parse(line, where)
-                prompt = _field(record, self.prompt, where) if self.prompt else ""
-                text = _field(record, self.text, where)
-                yield Document(prompt, (text[at : at + _BLOCK] for at in range(0, len(text), _BLOCK)))
+        for where, record in _records(file, self.encoding, advance):
+            prompt = _field(record, self.prompt, where) if self.prompt else ""
+            text = _field(record, self.text, where)
+            yield Document(prompt, (text[at : at + _BLOCK] for at in range(0, len(text), _BLOCK)))
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """Each line is one chat: the field `messages`."""
+
+    encoding: str
+    messages: str
+
+    def chats(self, file: Path, advance: Advance) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+        """Each after its file and line."""
+        for where, record in _records(file, self.encoding, advance):
+            yield where, _messages(record, self.messages, where)
 
 
 def codec_name(encoding: Any) -> str:
@@ -124,6 +135,14 @@ def _lines(file: Path, encoding: str, advance: Advance) -> Iterator[str]:
     yield "".join(unfinished)
 
 
+def _records(file: Path, encoding: str, advance: Advance) -> Iterator[tuple[str, dict[str, Any]]]:
+    for number, line in enumerate(_lines(file, encoding, advance), 1):
+        # Files joined with cat keep their byte order marks.
+        if line := line.removeprefix("\ufeff").strip():
+            where = f"{file}, line {number}"
+            yield where, _parse(line, where)
+
+
 def _parse(line: str, where: str) -> dict[str, Any]:
     shape = 'JSON Lines has one whole object on each line, as in {"text": "..."}.'
     if line.startswith("["):
@@ -144,15 +163,43 @@ def _parse(line: str, where: str) -> dict[str, Any]:
 def _field(record: dict[str, Any], name: str, where: str) -> str:
     if name not in record:
         raise UserError(
-            f"{where} has no field {name!r}. Mend the line, or name the field with data.field, or with "
-            f"data.prompt and data.completion. {suggestion(name, record)}".rstrip()
+            f"{where} has no field {name!r}. Mend the line, or name the field with data.field, with "
+            f"data.prompt and data.completion, or for chats with data.messages. "
+            f"{suggestion(name, record)}".rstrip()
         )
     value = record[name]
     if not isinstance(value, str):
         kind = _JSON_KINDS.get(type(value), "a number")
-        raise UserError(f"{where}: field {name!r} is {kind}, not a string. Mend or remove the line.")
+        chats = " For chats, set data.messages." if isinstance(value, list) and name != "content" else ""
+        raise UserError(f"{where}: field {name!r} is {kind}, not a string. Mend or remove the line.{chats}")
     if bad := _find_surrogate(value):
         raise UserError(
             f"{where}: field {name!r} has \\u{ord(bad[0]):04x}, half of a character. Mend or remove the line."
         )
     return value
+
+
+def _messages(record: dict[str, Any], name: str, where: str) -> list[dict[str, Any]]:
+    if name not in record:
+        raise UserError(
+            f"{where} has no field {name!r}. Mend the line, or name the field with data.messages. "
+            f"{suggestion(name, record)}".rstrip()
+        )
+    messages, form = record[name], '{"role": "user", "content": "..."}'
+    if not isinstance(messages, list):
+        kind = _JSON_KINDS.get(type(messages), "a number")
+        raise UserError(f"{where}: field {name!r} is {kind}, not a list of messages such as {form}.")
+    for number, message in enumerate(messages, 1):
+        place = f"{where}, message {number}"
+        if not isinstance(message, dict) or not {"role", "content"} <= message.keys():
+            raise UserError(f"{place} needs a role and a content, as in {form}. Mend or remove the line.")
+        if message["role"] not in _ROLES:
+            raise UserError(f"{place} has the role {message['role']!r:.40}. Use one of {', '.join(_ROLES)}.")
+        if apart := [key for key in _BESIDE_CONTENT if message.get(key)]:
+            raise UserError(
+                f"{place} has {apart[0]}, which would carry no loss. Write that into its content."
+            )
+        _field(message, "content", place)
+    if not any(message["role"] == "assistant" for message in messages):
+        raise UserError(f"{where} has no assistant turn, so nothing to learn from. Mend or remove the line.")
+    return messages

@@ -29,7 +29,7 @@ class Packed:
     def __init__(self, corpus: Corpus, span: range, length: int, split: str) -> None:
         settings = [corpus.key, span.start, span.stop, length]
         folder = cached("rows", [], settings, lambda draft: _write_plan(draft, corpus, span, length))
-        self._tokens = corpus.tokens
+        self._tokens, self._scored = corpus.tokens, corpus.scored
         self._pieces = Mapped.flat(folder / "pieces.bin", SPAN)
         self._bounds = Mapped.flat(folder / "bounds.bin", "<i8")
         self._length = length
@@ -51,7 +51,12 @@ class Packed:
         for key, note in (("split", "split across rows"), ("empty", "with nothing to predict")):
             if tally[key]:
                 self.summary += f", {tally[key]:,} {note}"
-        if tally["long_prompts"]:
+        if corpus.scored is not None and tally["long"]:
+            log.warning(
+                f"In {counted(tally['long'], f'{split} chat')} of {corpus.name}, the assistant sees only "
+                f"part of what came before, since the chat exceeds data.length={length}. Raise it."
+            )
+        elif tally["long_prompts"]:
             log.warning(
                 f"In {counted(tally['long_prompts'], f'{split} document')} of {corpus.name}, the completion "
                 f"sees only the end of its prompt, since the two exceed data.length={length}. Raise it."
@@ -76,6 +81,8 @@ class Packed:
             row["segments"][at:end] = segment
             row["positions"][at:end] = np.arange(end - at)
             row["weights"][at + scored - start - 1 : end] = 1
+            if self._scored is not None:
+                row["weights"][at:end] = self._scored[start + 1 : stop]
             at = end
         return row
 
@@ -88,7 +95,7 @@ def _write_plan(folder: Path, corpus: Corpus, span: range, length: int) -> None:
         (folder / "bounds.bin").open("wb") as bounds_file,
         progress("Packing", len(span) * token_bytes) as advance,
     ):
-        pieces = _cut(_documents(corpus, span), length, tally)
+        pieces = _cut(_documents(corpus, span), length, tally, corpus.scored)
         written = 0
         bounds_file.write(np.zeros(1, "<i8").tobytes())
         while some := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
@@ -110,7 +117,9 @@ def _documents(corpus: Corpus, span: range) -> Iterator[Piece]:
             yield max(start, span.start), scored, min(stop, span.stop)
 
 
-def _cut(documents: Iterator[Piece], length: int, tally: Counter[str]) -> Iterator[Piece]:
+def _cut(
+    documents: Iterator[Piece], length: int, tally: Counter[str], marks: Mapped | None
+) -> Iterator[Piece]:
     """Pieces that fit a row. Neighbours share a token, so that each target is predicted exactly once."""
     for start, scored, stop in documents:
         tally["documents"] += 1
@@ -123,9 +132,12 @@ def _cut(documents: Iterator[Piece], length: int, tally: Counter[str]) -> Iterat
         first = max(start, min(stop - 1 - length, scored - 1 - length // 2))
         tally["long_prompts"] += first > start
         tally["split"] += stop - 1 - first > length
-        tally["tokens"] += stop - 1 - first
+        tally["long"] += stop - 1 - start > length
         for at in range(first, stop - 1, length):
-            yield at, max(scored, at + 1), min(at + length + 1, stop)
+            end = min(at + length + 1, stop)
+            if marks is None or marks[at + 1 : end].any():
+                tally["tokens"] += end - 1 - at
+                yield at, max(scored, at + 1), end
 
 
 def _best_fit(pieces: list[Piece], length: int) -> list[list[Piece]]:

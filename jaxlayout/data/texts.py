@@ -3,14 +3,14 @@
 import os
 
 from jaxlayout.data.corpus import tokenised
-from jaxlayout.data.documents import JsonLinesFormat, TextFormat, codec_name
+from jaxlayout.data.documents import ChatFormat, JsonLinesFormat, TextFormat, codec_name
 from jaxlayout.data.files import Paths, describe, find_splits
 from jaxlayout.data.options import check_count, check_fraction, check_name, check_split
 from jaxlayout.data.packing import Packed
 from jaxlayout.data.rows import Windows, divide, windows
 from jaxlayout.errors import UserError, log
 
-_JSON_LINES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
+JSON_LINES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
 
 
 def text(
@@ -36,7 +36,7 @@ def text(
         if pack:
             raise UserError("Packed rows do not overlap. Set data.stride=null, or data.pack=false.")
     files, held_out = find_splits(path, eval_path)
-    if split == "train" and (records := [file for file in files if file.name.lower().endswith(_JSON_LINES)]):
+    if split == "train" and (records := [file for file in files if file.name.lower().endswith(JSON_LINES)]):
         log.warning(f"data=text reads {describe(records)} as it is, braces and all. Did you mean data=jsonl?")
     corpus = tokenised(files + held_out, TextFormat(codec_name(encoding)), tokenizer)
 
@@ -63,11 +63,12 @@ def jsonl(
     field: str = "text",
     prompt: str | None = None,
     completion: str | None = None,
+    messages: str | None = None,
     eval_fraction: float = 0.1,
     eval_path: Paths | None = None,
     encoding: str = "utf-8",
 ) -> Packed | None:
-    """A document on each line, packed: its `field`, or its `prompt` and a `completion` with the loss."""
+    """A document on each line, packed: its `field`, its `prompt` and `completion`, or a chat's `messages`."""
     check_split(split)
     check_count("length", length)
     check_fraction(eval_fraction)
@@ -76,10 +77,15 @@ def jsonl(
     if prompt is not None and field != "text":
         raise UserError("Set either data.field, or data.prompt and data.completion, not both.")
     names = {"field": field} if prompt is None else {"prompt": prompt, "completion": completion}
+    if messages is not None:
+        if prompt is not None or field != "text":
+            raise UserError("data.messages takes the place of data.field and data.prompt. Set only one.")
+        names = {"messages": messages}
     for key, name in names.items():
         check_name(key, name)
-    files, held_out = find_splits(path, eval_path, _JSON_LINES)
-    form = JsonLinesFormat(codec_name(encoding), completion or field, prompt)
+    files, held_out = find_splits(path, eval_path, JSON_LINES)
+    codec = codec_name(encoding)
+    form = ChatFormat(codec, messages) if messages else JsonLinesFormat(codec, completion or field, prompt)
     corpus = tokenised(files + held_out, form, tokenizer)
 
     if held_out:

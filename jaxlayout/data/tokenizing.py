@@ -17,6 +17,10 @@ _WORD_END = re.compile(r"(?<=[^\W\d])(?=\W)")
 _CONTEXT = 256
 
 
+class Unsupplied(UserError):
+    """Offline, and from some mirrors of the hub, there is no telling whether such a file exists."""
+
+
 class Piece(NamedTuple):
     text: str
     context: str = ""
@@ -40,10 +44,15 @@ class Bytes:
     def encode(self, pieces: list[Piece]) -> list[np.ndarray]:
         return [np.frombuffer(piece.text.encode(), np.uint8) for piece in pieces]
 
+    def decode(self, ids: list[int]) -> str:
+        """A model's vocabulary may be larger than its tokenizer's."""
+        return b"".join(bytes([n]) if n < 256 else b"\xff" for n in ids).decode(errors="replace")
+
 
 class Characters(Bytes):
     def __init__(self, alphabet: set[str]) -> None:
         points = sorted(map(ord, alphabet))
+        self._letters = dict(enumerate(map(chr, points)))
         self._ids = np.zeros(max(points, default=0) + 1, np.uint32)
         self._ids[points] = np.arange(len(points))
         self.vocab_size = len(points)
@@ -51,6 +60,9 @@ class Characters(Bytes):
 
     def encode(self, pieces: list[Piece]) -> list[np.ndarray]:
         return [self._ids[np.frombuffer(piece.text.encode("utf-32-le"), "<u4")] for piece in pieces]
+
+    def decode(self, ids: list[int]) -> str:
+        return "".join(self._letters.get(n, "\ufffd") for n in ids)
 
 
 class TokenizerFiles:
@@ -71,17 +83,23 @@ class TokenizerFiles:
         if self.end_token is None:
             self.end_token = self._setting("config.json", "eos_token_id")
 
-    def _setting(self, file_name: str, key: str) -> str | int | None:
+    def beside(self, file_name: str) -> Path | None:
         # The hub's cache is snapshots/COMMIT/FILE, and every file is to be of one commit.
         same_commit = f"{self.name.partition('@')[0]}@{self.file.parent.name}"
         file = self.file.with_name(file_name) if _is_local(self.name) else _locate(same_commit, file_name)
-        if file is None or not file.is_file():
-            return None
+        return file if file is not None and file.is_file() else None
+
+    def settings(self, file_name: str) -> dict[str, Any]:
+        if (file := self.beside(file_name)) is None:
+            return {}
         try:
             with reading(file):
-                value = json.loads(file.read_bytes()).get(key)
-        except (ValueError, AttributeError):
+                return {**json.loads(file.read_bytes())}
+        except (ValueError, TypeError, RecursionError):
             raise UserError(f"{file} is not a JSON object. Save the tokenizer again.") from None
+
+    def _setting(self, file_name: str, key: str) -> str | int | None:
+        value = self.settings(file_name).get(key)
         if isinstance(value, list):
             value = value[0] if value else None
         return value.get("content") if isinstance(value, dict) else value
@@ -116,7 +134,9 @@ def _locate(name: str, file_name: str) -> Path | None:
         if offline and not isinstance(cached, str | None):  # The cache has noted that there is no such file.
             return None
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise UserError(f"{problem}, and the Hugging Face hub did not supply {file_name}: {reason}") from None
+        raise Unsupplied(
+            f"{problem}, and the Hugging Face hub did not supply {file_name}: {reason}"
+        ) from None
 
 
 class Pretrained(Bytes):
@@ -137,10 +157,21 @@ class Pretrained(Bytes):
 
     def _ids(self, texts: list[str], special: bool = False) -> list[list[int]]:
         encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
+        return [encoding.ids for encoding in self._encodings(encode, texts, special)]
+
+    def _encodings(self, encode: Any, texts: list[str], special: bool) -> list[Any]:
         try:
-            return [encoding.ids for encoding in encode(texts, add_special_tokens=special)]
+            return encode(texts, add_special_tokens=special)
         except Exception as error:  # tokenizers raises bare Exceptions.
             raise UserError(f"data.tokenizer={self._name} cannot encode this corpus: {error}") from None
+
+    def placed(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """The text's ids, and the characters at which each token starts and stops."""
+        (encoding,) = self._encodings(self._tokenizer.encode_batch, [text], False)
+        return np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
 
     def pieces(self, blocks: Iterable[str]) -> Iterator[Piece]:
         """Cuts only where no token straddles, so that the ids are those of the document encoded whole."""

@@ -9,12 +9,13 @@ from jaxlayout.errors import log
 from jaxlayout.models.hub.config import TOKEN_IDS
 from jaxlayout.models.hub.files import find_file, read_json
 
+_TEMPLATE = "chat_template.jinja"
 _FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    _TEMPLATE,
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
@@ -59,19 +60,24 @@ def _copy(name: str, folder: Path) -> dict[str, int]:
     single = Path(name).expanduser()
     if single.is_file():
         found = {"tokenizer.json": single}
-        # Training takes the end token from the files beside it, though the rest may be another tokenizer's.
+        if single.with_name(_TEMPLATE).is_file():
+            found[_TEMPLATE] = single.with_name(_TEMPLATE)
+        # Training takes the end token and the chat template from the files beside it.
+        # The rest of them may be another tokenizer's.
         beside = {file: path for file in _SETTINGS if (path := single.with_name(file)).is_file()}
     else:
         beside = {file: got for file in (*_FILES, "config.json") if (got := find_file(name, file))}
         found = {file: path for file, path in beside.items() if file in _FILES}
     if not found:
         raise ValueError(f"{name} has no tokenizer files.")
-    special = _special_tokens(found, [read_json(beside[file]) for file in _SETTINGS if file in beside])
+    settings = [read_json(beside[file]) for file in _SETTINGS if file in beside]
+    special = _special_tokens(found, settings)
     for file, source in found.items():
         shutil.copyfile(source, folder / file)
     if "tokenizer.json" in found and "tokenizer_config.json" not in found:
         tokens = {key.removesuffix("_id"): token for key, (token, _) in special.items()}
-        (folder / "tokenizer_config.json").write_text(json.dumps(_AS_WRITTEN | tokens))
+        template = {key: value for each in settings for key, value in each.items() if key == "chat_template"}
+        (folder / "tokenizer_config.json").write_text(json.dumps(_AS_WRITTEN | tokens | template))
     return {key: number for key, (_, number) in special.items()}
 
 

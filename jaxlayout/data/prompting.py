@@ -1,0 +1,87 @@
+"""Between text and token ids, for a trained model, in the way of the data that it was trained on."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from jaxlayout.data.corpus import alphabet
+from jaxlayout.data.documents import JsonLinesFormat, TextFormat, codec_name
+from jaxlayout.data.files import find_splits
+from jaxlayout.data.templates import ChatTemplate
+from jaxlayout.data.texts import JSON_LINES
+from jaxlayout.data.tokenizing import Bytes, Characters, Piece, Pretrained, TokenizerFiles
+from jaxlayout.errors import UserError
+
+_BYTES_BY_DEFAULT = ("jaxlayout.data.text", "jaxlayout.data.jsonl", "jaxlayout.data.python_docs")
+
+
+class Prompts:
+    """`texts` as a model reads them: each as the start of a document or, for chats, as a user's turn."""
+
+    def __init__(self, texts: list[str], data: Any, tokenizer: str | None = None) -> None:
+        """`data` is a config's node, which may be a mixture. `tokenizer` takes the place of its own."""
+        sources = _text_sources(data)
+        source = next((source for source in sources if source.get("messages")), sources[0] if sources else {})
+        if not source and tokenizer is None:
+            raise UserError(
+                "The recipe's data are not text, so they do not say how a prompt becomes tokens. "
+                "Name a tokenizer: bytes, a hub id or a folder."
+            )
+        for text in texts:
+            if text.encode(errors="replace").decode() != text:
+                raise UserError(f"The prompt {text!r:.60} is not valid UTF-8.")
+        name = os.fspath(tokenizer or source.get("tokenizer", "bytes"))
+        self._is_chat, self.ends = bool(source.get("messages")), list[int]()
+        if name == "bytes":
+            self._tokenizer = Bytes()
+        elif name == "chars":
+            self._tokenizer = _characters(source, texts)
+        else:
+            files = TokenizerFiles(name)
+            self._tokenizer = Pretrained(files)
+            if self._is_chat:
+                with ChatTemplate(files) as template:
+                    chats = ([{"role": "user", "content": text}] for text in texts)
+                    texts = [template.render(chat, "The prompt", prompt=True) for chat in chats]
+                    # Some tokenizers put a space before it.
+                    self.ends += self._encode(template.end_token)[-1:] if template.end_token else []
+        self.ends += self._tokenizer.closing[:1] + self._tokenizer.separator
+        opening = () if self._is_chat else self._tokenizer.opening
+        self.ids = [[*opening, *self._encode(text)] for text in texts]
+        if not all(self.ids):
+            raise UserError("A prompt is empty. Give the model at least one character to go on from.")
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.encode([Piece(text)])[0].tolist()
+
+    def texts(self, written: list[list[int]], ends: list[int]) -> list[str]:
+        """A chat's reply alone, and any other prompt with what follows it. Neither has its end token."""
+        bare = [ids[:-1] if ids[-1] in ends else ids for ids in written]
+        if self._is_chat:
+            return [self._tokenizer.decode(ids) for ids in bare]
+        skipped = len(self._tokenizer.opening)
+        pairs = zip(self.ids, bare, strict=True)
+        return [self._tokenizer.decode(prompt[skipped:] + ids) for prompt, ids in pairs]
+
+
+def _text_sources(node: Any) -> list[Mapping[str, Any]]:
+    if not isinstance(node, Mapping):
+        return []
+    if isinstance(node.get("tokenizer"), str) or node.get("_target_") in _BYTES_BY_DEFAULT:
+        return [node]
+    return [source for inner in node.values() for source in _text_sources(inner)]
+
+
+def _characters(source: Mapping[str, Any], texts: list[str]) -> Characters:
+    if source.get("_target_") not in _BYTES_BY_DEFAULT or "path" not in source:
+        raise UserError("The tokenizer chars numbers the characters of data=text or data=jsonl. Name those.")
+    codec, is_text = codec_name(source.get("encoding", "utf-8")), source["_target_"].endswith("text")
+    field = source.get("completion") or source.get("field", "text")
+    files, held_out = find_splits(source["path"], source.get("eval_path"), ("",) if is_text else JSON_LINES)
+    form = TextFormat(codec) if is_text else JsonLinesFormat(codec, field, source.get("prompt"))
+    letters = alphabet(files + held_out, form)
+    if unknown := set("".join(texts)) - letters:
+        raise UserError(
+            f"A prompt has {min(unknown)!r}, which the corpus lacks, so it has no id. Leave it out."
+        )
+    return Characters(letters)
