@@ -14,7 +14,7 @@ from jaxlayout.data.documents import ChatFormat, Document, JsonLinesFormat, Text
 from jaxlayout.data.files import describe
 from jaxlayout.data.mapped import Mapped
 from jaxlayout.data.options import check_name
-from jaxlayout.data.templates import ChatTemplate, Turn
+from jaxlayout.data.templates import ChatTemplate
 from jaxlayout.data.tokenizing import Bytes, Characters, Piece, Pretrained, TokenizerFiles
 from jaxlayout.errors import UserError
 from jaxlayout.progress import progress
@@ -120,9 +120,7 @@ def _write_chats(
     ):
         for number, file in enumerate(files):
             for where, messages in form.chats(file, advance):
-                text, turns = template.turns(messages, where)
-                ids, places = tokenizer.placed(text)
-                scored = _in_turns(places, turns)
+                ids, scored = tokenizer.marked(*template.turns(messages, where))
                 span = (written, written + scored.argmax() if scored.any() else written + len(ids))
                 written += len(ids)
                 tokens.write(ids.astype(_dtype(tokenizer)).tobytes())
@@ -130,14 +128,6 @@ def _write_chats(
                 documents.write(np.array([*span, written], "<i8").tobytes())
                 documents_by_file[number] += 1
     _finish(folder, files, tokenizer, documents_by_file, written > 0)
-
-
-def _in_turns(places: np.ndarray, turns: list[Turn]) -> np.ndarray:
-    """The tokens that hold any of a turn's content, or lie within the rest of it."""
-    (starts, stops), scored = places.T, np.zeros(len(places), bool)
-    for turn in turns:
-        scored |= (stops > turn.start) & ((stops <= turn.stop) | (starts < turn.content_stop))
-    return scored
 
 
 def _finish(

@@ -1,5 +1,6 @@
 """Between text and token ids, for a trained model, in the way of the data that it was trained on."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from jaxlayout.data.documents import JsonLinesFormat, TextFormat, codec_name
 from jaxlayout.data.files import find_splits
 from jaxlayout.data.templates import ChatTemplate
 from jaxlayout.data.texts import JSON_LINES
-from jaxlayout.data.tokenizing import Bytes, Characters, Piece, Pretrained, TokenizerFiles
+from jaxlayout.data.tokenizing import Bytes, Characters, Piece, Pretrained, TokenizerFiles, Unsupplied
 from jaxlayout.errors import UserError
 
 _BYTES_BY_DEFAULT = ("jaxlayout.data.text", "jaxlayout.data.jsonl", "jaxlayout.data.python_docs")
@@ -25,13 +26,13 @@ class Prompts:
         if not source and tokenizer is None:
             raise UserError(
                 "The recipe's data are not text, so they do not say how a prompt becomes tokens. "
-                "Name a tokenizer: bytes, a hub id or a folder."
+                "Name bytes, a hub id or a folder, with --tokenizer or the callback's key tokenizer."
             )
         for text in texts:
             if text.encode(errors="replace").decode() != text:
                 raise UserError(f"The prompt {text!r:.60} is not valid UTF-8.")
         name = os.fspath(tokenizer or source.get("tokenizer", "bytes"))
-        self._is_chat, self.ends = bool(source.get("messages")), list[int]()
+        self.are_chats, self.ends = bool(source.get("messages")), list[int]()
         if name == "bytes":
             self._tokenizer = Bytes()
         elif name == "chars":
@@ -39,14 +40,17 @@ class Prompts:
         else:
             files = TokenizerFiles(name)
             self._tokenizer = Pretrained(files)
-            if self._is_chat:
+            with contextlib.suppress(Unsupplied):
+                stated = files.settings("generation_config.json").get("eos_token_id")
+                self.ends += [n for n in (stated if isinstance(stated, list) else [stated]) if type(n) is int]
+            if self.are_chats:
                 with ChatTemplate(files) as template:
                     chats = ([{"role": "user", "content": text}] for text in texts)
                     texts = [template.render(chat, "The prompt", prompt=True) for chat in chats]
                     # Some tokenizers put a space before it.
                     self.ends += self._encode(template.end_token)[-1:] if template.end_token else []
         self.ends += self._tokenizer.closing[:1] + self._tokenizer.separator
-        opening = () if self._is_chat else self._tokenizer.opening
+        opening = () if self.are_chats else self._tokenizer.opening
         self.ids = [[*opening, *self._encode(text)] for text in texts]
         if not all(self.ids):
             raise UserError("A prompt is empty. Give the model at least one character to go on from.")
@@ -54,10 +58,18 @@ class Prompts:
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode([Piece(text)])[0].tolist()
 
-    def texts(self, written: list[list[int]], ends: list[int]) -> list[str]:
+    def continued_by(self, model: Any, **options: Any) -> list[str]:
+        from jaxlayout.models import generate
+
+        try:
+            return self.texts(generate(model, self.ids, end=self.ends, **options))
+        except ValueError as error:  # The built-in models import nothing of ours.
+            raise UserError(str(error)) from error
+
+    def texts(self, written: list[list[int]]) -> list[str]:
         """A chat's reply alone, and any other prompt with what follows it. Neither has its end token."""
-        bare = [ids[:-1] if ids[-1] in ends else ids for ids in written]
-        if self._is_chat:
+        bare = [ids[:-1] if ids[-1] in self.ends else ids for ids in written]
+        if self.are_chats:
             return [self._tokenizer.decode(ids) for ids in bare]
         skipped = len(self._tokenizer.opening)
         pairs = zip(self.ids, bare, strict=True)

@@ -23,15 +23,6 @@ _SECONDS = 5
 _MARKS = [chr(point) for point in range(0xFDD0, 0xFDF0)]
 
 
-class Turn(NamedTuple):
-    """Places in a chat's text."""
-
-    start: int
-    content_stop: int
-    stop: int
-    """After the token that ends the turn."""
-
-
 class _Frame(NamedTuple):
     """What a template writes round a reply."""
 
@@ -84,8 +75,11 @@ class ChatTemplate(contextlib.AbstractContextManager):
             )
         return reply["text"]
 
-    def turns(self, messages: Messages, where: str) -> tuple[str, list[Turn]]:
-        """The chat's text, and the assistant's turns, found by rendering it again with their edges marked."""
+    def turns(self, messages: Messages, where: str) -> tuple[str, list[tuple[int, int]]]:
+        """The chat's text, and where each of the assistant's turns starts and stops, with its end token.
+
+        They are found by rendering the chat again with marks round their content.
+        """
         text = self.render(messages, where)
         opening, closing, *_ = [mark for mark in _MARKS if mark not in text] + _MARKS
         marked = self.render([_marked(message, opening, closing) for message in messages], where)
@@ -105,7 +99,7 @@ class ChatTemplate(contextlib.AbstractContextManager):
             elif not found:
                 raise UserError(f"{where}: cannot tell where the chat template starts the assistant's turn.")
             end = re.compile(rf"\s*?{re.escape(ending)}|\s*(?:{self._special})").match(text, stop)
-            turns.append(Turn(start, stop, end.end() if end else stop))
+            turns.append((start, end.end() if end else stop))
             at = stop
         return text, turns
 

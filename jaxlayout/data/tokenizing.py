@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jaxlayout.errors import UserError, suggestion
 
 _WORD_END = re.compile(r"(?<=[^\W\d])(?=\W)")
 _CONTEXT = 256
+_TAIL = 16
 
 
 class Unsupplied(UserError):
@@ -157,18 +159,42 @@ class Pretrained(Bytes):
 
     def _ids(self, texts: list[str], special: bool = False) -> list[list[int]]:
         encode = getattr(self._tokenizer, "encode_batch_fast", self._tokenizer.encode_batch)
-        return [encoding.ids for encoding in self._encodings(encode, texts, special)]
-
-    def _encodings(self, encode: Any, texts: list[str], special: bool) -> list[Any]:
         try:
-            return encode(texts, add_special_tokens=special)
+            return [encoding.ids for encoding in encode(texts, add_special_tokens=special)]
         except Exception as error:  # tokenizers raises bare Exceptions.
             raise UserError(f"data.tokenizer={self._name} cannot encode this corpus: {error}") from None
 
-    def placed(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """The text's ids, and the characters at which each token starts and stops."""
-        (encoding,) = self._encodings(self._tokenizer.encode_batch, [text], False)
-        return np.array(encoding.ids, np.uint32), np.array(encoding.offsets, np.int64).reshape(-1, 2)
+    def marked(self, text: str, spans: list[tuple[int, int]]) -> tuple[np.ndarray, np.ndarray]:
+        """The text's ids, and whether each holds any of the characters in `spans`, which are in order.
+
+        tokenizers 1.0 gives no offsets, so the text up to each edge is counted, a stretch at a time.
+        """
+        edges = [0, *(edge for span in spans for edge in span)]
+        stretches = [
+            text[max(last - _CONTEXT, 0) : stop] for last, edge in pairwise(edges) for stop in (last, edge)
+        ]
+        ids, *encoded = self._ids([text, *stretches])
+        places, count = [], 0
+        for context, stretch in zip(encoded[::2], encoded[1::2], strict=True):
+            count += len(stretch) - len(context)
+            places.append(self._edge(ids, count, stretch[len(stretch) // 2 :][-_TAIL:]))
+        marks = np.zeros(len(ids), bool)
+        for (start, _), (stop, straddled) in zip(places[::2], places[1::2], strict=True):
+            marks[start : stop + straddled] = True
+        return np.array(ids, np.uint32), marks
+
+    def _edge(self, ids: list[int], count: int, tail: list[int]) -> tuple[int, bool]:
+        """How many of `ids` lie wholly in a beginning of their text, and whether the next lies partly in it.
+
+        Encoded alone, that beginning has `count` ids and ends in `tail`, which what follows may regroup.
+        """
+        first = count - len(tail)
+        if ids[first:count] == tail:
+            return count, False
+        text = self.decode(tail)
+        stops = range(min(count + _TAIL, len(ids)), first - 1, -1)
+        stop = next(stop for stop in stops if text.startswith(self.decode(ids[first:stop])))
+        return stop, self.decode(ids[first:stop]) != text
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False)

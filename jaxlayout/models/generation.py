@@ -44,7 +44,8 @@ def generate(
         raise ValueError(f"generate: temperature must be a number of at least 0, not {temperature!r}.")
     if temperature and key is None:
         raise ValueError("generate: a temperature above 0 samples, so it needs key=jax.random.key(SEED).")
-    ends = own_ends(model) if end is None else np.ravel(end).tolist()
+    end = architecture.get("token_ids", {}).get("eos_token_id") if end is None else end
+    ends = [] if end is None else np.ravel(end).tolist()
     arguments.require_counts("generate", 0, **{f"end[{n}]": number for n, number in enumerate(ends)})
 
     text = np.zeros((len(rows), lengths.max() + tokens), np.int32)
@@ -58,12 +59,6 @@ def generate(
         _write(graph, mesh, tokens, state, text, lengths, np.array(ends, np.int32), sampling)
     )
     return [row[at : at + count].tolist() for row, at, count in zip(written, lengths, counts, strict=True)]
-
-
-def own_ends(model: Any) -> list[int]:
-    """The end tokens of a pretrained model's config."""
-    stated = _architecture(model).get("token_ids", {}).get("eos_token_id")
-    return [] if stated is None else np.ravel(stated).tolist()
 
 
 def _architecture(model: Any) -> dict[str, Any]:

@@ -48,10 +48,9 @@ def chat(*contents, system=None):
 
 def write_tokenizer(folder, template):
     """Bytes, in GPT-2's alphabet, with a few merges. Like Llama's, it opens a plain text with <s>."""
-    from tokenizers.pre_tokenizers import ByteLevel
-
+    letters = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x144)]
     merges = [["Ġ", "a"], ["h", "i"], ["Ċ", "Ċ"], ["Ġ", "hi"]]
-    pieces = [*SPECIAL, *sorted(ByteLevel.alphabet()), *map("".join, merges)]
+    pieces = [*SPECIAL, *map(chr, letters), *map("".join, merges)]
     level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
     text = [{"Sequence": {"id": name, "type_id": 0}} for name in "AB"]

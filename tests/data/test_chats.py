@@ -10,7 +10,7 @@ from jaxlayout.data.tokenizing import Pretrained, TokenizerFiles
 from jaxlayout.errors import UserError
 from tests.data.chats import TEMPLATES, chat, write_tokenizer
 
-pytest.importorskip("tokenizers")
+tokenizers = pytest.importorskip("tokenizers")
 pytest.importorskip("jinja2")
 
 WORDS = ["hi", "a", " ", "\n", "日本語", "naïve", "assistant\n", "[/INST]", "{{ 1 }}", "\ufdd0", "😀", "4"]
@@ -76,6 +76,23 @@ def test_ids_equal_those_of_transformers(write, tmp_path, style):
     assert Prompts(["hi"], {"tokenizer": name, "messages": "messages"}).ids == asked
 
 
+def test_marks_agree_with_the_tokenizers_own_offsets(tmp_path):
+    folder = write_tokenizer(tmp_path / "tokenizer", None)
+    file = folder / "tokenizer.json"
+    file.write_text(file.read_text().replace('"trim_offsets": true', '"trim_offsets": false'))
+    theirs, ours = tokenizers.Tokenizer.from_file(str(file)), Pretrained(TokenizerFiles(str(folder)))
+    if hasattr(theirs, "compile"):
+        pytest.skip("tokenizers 1.0 gives no offsets")
+    draw = random.Random(0)
+    for _ in range(200):
+        text = "".join(draw.choices(WORDS, k=draw.choice([12, 200])))
+        edges = sorted(draw.sample(range(len(text) + 1), 6))
+        spans = list(zip(edges[::2], edges[1::2], strict=True))
+        offsets = theirs.encode(text, add_special_tokens=False).offsets
+        expected = [any(a < stop and b > start for start, stop in spans) for a, b in offsets]
+        assert ours.marked(text, spans)[1].tolist() == expected, (text, spans)
+
+
 def test_a_template_file_wins_and_may_cut_thoughts_off(write, tmp_path):
     tokenizer = write_tokenizer(tmp_path / "tokenizer", TEMPLATES["mistral"])
     chats = [chat("hi", "<think>hm</think>a")]
@@ -135,11 +152,11 @@ def test_prompts_are_read_as_the_data_were(write, tmp_path):
     asked = Prompts(["hi"], {"sources": {"a": {"source": {"tokenizer": name, "messages": "messages"}}}})
     plain = Prompts(["hi"], {"tokenizer": name})
     assert (asked.ends, plain.ends, plain.ids[0][0]) == ([3, 1], [1], 0)
-    assert asked.texts([[plain.ids[0][1], 3]], asked.ends) == plain.texts([[1]], plain.ends) == ["hi"]
+    assert asked.texts([[plain.ids[0][1], 3]]) == plain.texts([[1]]) == ["hi"]
 
     node = {"_target_": "jaxlayout.data.text", "path": str(write("a.txt", "cab")), "tokenizer": "chars"}
     letters = Prompts(["ca"], node)
-    assert (letters.ids, letters.texts([[1]], [])) == ([[2, 0]], ["cab"])
+    assert (letters.ids, letters.texts([[1]])) == ([[2, 0]], ["cab"])
     for texts, given, message in [(["d"], node, "has 'd'"), ([""], node, "empty"), (["a"], {}, "not text")]:
         with pytest.raises(UserError, match=message):
             Prompts(texts, given)
