@@ -44,7 +44,10 @@ class EquinoxAdapter:
         return eqx.nn.inference_mode(model, not train)
 
 
-def take_apart(model: eqx.Module, state: eqx.nn.State | None = None) -> tuple[EquinoxAdapter, Arrays]:
+def take_apart(model: Any) -> tuple[EquinoxAdapter, Arrays]:
+    """Given a module, a pytree that holds some, or the pair that `eqx.nn.make_with_state` returns."""
+    is_pair = isinstance(model, tuple) and len(model) == 2 and isinstance(model[1], eqx.nn.State | None)
+    model, state = model if is_pair else (model, None)
     # A state's values travel as the `init` of their indices, which gives them paths in the model.
     model = _with_state(model, eqx.nn.State(model) if state is None else state)
     dynamic, static = eqx.partition(model, eqx.is_array)

@@ -1,6 +1,7 @@
 """The config's model and loss, whichever library they are written in."""
 
 import contextlib
+import inspect
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlayout.adapters import pytree
 from jaxlayout.adapters.construction import construct, holds_tracer
 from jaxlayout.adapters.interface import Adapter, Arrays, Hook, Keys, LossCall
 from jaxlayout.config import targets
@@ -37,6 +39,7 @@ class Model:
         make = targets.locate(model["_target_"], "model._target_")
         self.node, self._eager = model, False
         self._loss = targets.bind(loss, "loss")
+        self._takes_step = _requires(self._loss.func, "step") and "step" not in self._loss.keywords
         self.pretrained: str | None = None
         if make is getattr(sys.modules.get("jaxlayout.models"), "pretrained", None):
             # The weights go from their files straight into shards, not through the model's constructor.
@@ -56,7 +59,7 @@ class Model:
     def _initialise(self, keys: Keys, batch: Arrays) -> Arrays:
         with _built_in_errors():
             module = construct(self.node, keys, self._eager)
-            self.adapter, arrays = _take_apart(module, self._loss_call(batch, keys, True), keys)
+            self.adapter, arrays = _take_apart(module, self._loss_call(batch, keys, True, 0), keys)
         if self._loss.func is getattr(sys.modules.get("jaxlayout.losses"), "next_token", None):
             size = getattr(module, "vocab_size", None)
             self.vocab_size = size if isinstance(size, int) else None
@@ -75,12 +78,12 @@ class Model:
             self.architecture = architecture_of(module)
 
     def loss(
-        self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool, hook: Hook | None = None
+        self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool, hook: Hook | None = None, step: Any = 0
     ) -> tuple[jax.Array, Arrays, Arrays]:
         """The loss, its metrics, and the model's variables afterwards."""
         with _built_in_errors():
             value, metrics, changed = self.adapter.run(
-                arrays, self._loss_call(batch, keys, train), keys, train, hook
+                arrays, self._loss_call(batch, keys, train, step), keys, train, hook
             )
         for name, metric in metrics.items():
             if not isinstance(name, str) or name in _LOGGED_BY_THE_LOOP:
@@ -97,8 +100,9 @@ class Model:
             variables[path] = jnp.asarray(after, arrays[path].dtype)
         return value, {name: _as_float(metric) for name, metric in metrics.items()}, variables
 
-    def _loss_call(self, batch: Arrays, keys: Keys, train: bool) -> LossCall:
+    def _loss_call(self, batch: Arrays, keys: Keys, train: bool, step: Any) -> LossCall:
         def call(model: Any, **state: Any) -> tuple[jax.Array, dict[str, Any]]:
+            state |= {"step": jnp.asarray(step, jnp.int32)} if self._takes_step else {}
             result = targets.call(
                 self._loss, "loss", model, dict(batch), keys=dict(keys), train=train, **state
             )
@@ -109,6 +113,12 @@ class Model:
             return _as_float(value), dict(metrics)
 
         return call
+
+
+def _requires(function: Any, name: str) -> bool:
+    """Whether it has that parameter, with no default."""
+    found = inspect.signature(function).parameters.get(name) if targets.accepts(function, name) else None
+    return found is not None and found.default is found.empty
 
 
 def _is_instance(value: Any, library: str) -> bool:
@@ -125,14 +135,19 @@ def _take_apart(module: Any, loss: LossCall, keys: Keys) -> tuple[Adapter, Array
         from jaxlayout.adapters import linen
 
         return linen.take_apart(module, loss, keys)
-    parts = module if isinstance(module, tuple) and len(module) == 2 else (module,)
-    if _is_instance(parts[0], "equinox"):
+    nodes = jax.tree.leaves(
+        module, is_leaf=lambda n: _is_instance(n, "equinox") or _is_instance(n, "flax.nnx")
+    )
+    if any(_is_instance(node, "flax.nnx") for node in nodes):
+        raise UserError(
+            f"model._target_ returned a {type(module).__name__} that holds NNX modules. Make them the "
+            "attributes of one nnx.Module, or return an nnx.Dict or nnx.List."
+        )
+    if any(_is_instance(node, "equinox") for node in nodes):
         from jaxlayout.adapters import equinox
 
-        return equinox.take_apart(*parts)
-    raise UserError(
-        f"model._target_ returned a {type(module).__name__}, not an NNX, Linen or Equinox module."
-    )
+        return equinox.take_apart(module)
+    return pytree.take_apart(module)
 
 
 def _as_float(value: Any) -> jax.Array:

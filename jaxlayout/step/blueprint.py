@@ -30,8 +30,9 @@ class Blueprint:
         model = Model(config.model, config.loss)
         data = Splits(config.data, train.batch_size, streams["data"].seed, train.eval_batches != 0)
         switches = Switches(config.prng.partitionable, train.matmul_precision, tuple(config.mesh.axes))
-        ruled = [p for rule in (*layout.activations.values(), *layout.remat.values()) for p in rule.match]
-        task = Task(model, data.train.fields, streams, train, switches, ruled)
+        rules = [*layout.activations.values(), *layout.remat.values()]
+        ruled, insisting = [p for r in rules for p in r.match], [r.match for r in rules if not r.optional]
+        task = Task(model, data.train.fields, streams, train, switches, ruled, insisting)
         optimizer = functools.partial(build_optimizer, config.optimizer, train.ensemble)
         return cls(data, task, State(task, optimizer, train))
 

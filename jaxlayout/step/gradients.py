@@ -32,6 +32,11 @@ class Outcome(NamedTuple):
 class Objective:
     arrangement: Arrangement
     rewrite: Rewrite
+    done: Any = 0
+    """The number of updates done, for a loss that takes `step`."""
+
+    def after(self, done: jax.Array) -> "Objective":
+        return replace(self, done=done)
 
     @property
     def mesh(self) -> AbstractMesh:
@@ -94,7 +99,7 @@ class Objective:
     def _plain(self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool) -> Outcome:
         blueprint, step = self.arrangement.blueprint, self.arrangement.step
         hook = Rules(step, self.mesh) if step.rules.activations or step.rules.remat else None
-        loss, metrics, variables = blueprint.task.loss(arrays, batch, keys, train, hook)
+        loss, metrics, variables = blueprint.task.loss(arrays, batch, keys, train, hook, self.done)
         return Outcome({"loss": loss} | metrics, variables)
 
     def _micro_gradient(

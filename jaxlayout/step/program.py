@@ -197,7 +197,9 @@ class Program:
 
     def _step(self, state: Arrays, done: jax.Array, batch: Arrays) -> tuple[Arrays, jax.Array, Arrays]:
         def step(member: Any, state: Arrays) -> tuple[Arrays, Arrays]:
-            gradient = functools.partial(self.objective.gradient, batch=batch, keys=keys_after(state, done))
+            gradient = functools.partial(
+                self.objective.after(done).gradient, batch=batch, keys=keys_after(state, done)
+            )
             return update(
                 self.blueprint.state, member, state, gradient, self.arrangement.step.train.clip_norm
             )
@@ -207,7 +209,9 @@ class Program:
 
     def _gradient(self, state: Arrays, done: jax.Array, batch: Arrays) -> tuple[Arrays, jax.Array]:
         def gradient(_: Any, state: Arrays) -> tuple[Arrays, jax.Array]:
-            grads, outcome = self.objective.gradient(model_arrays(state), batch, keys_after(state, done))
+            grads, outcome = self.objective.after(done).gradient(
+                model_arrays(state), batch, keys_after(state, done)
+            )
             return grads, outcome.metrics["loss"]
 
         return self._members(gradient, self._fetched(state))
@@ -217,9 +221,11 @@ class Program:
             keys = _evaluation_keys(state)
             if not self.arrangement.step.train.per_example.enabled:
                 keys = prng.keys_at(keys, first)
-            return self.objective.forward(
-                self.blueprint.state.evaluated(state), batch, keys, False, first
-            ).metrics
+            return (
+                self.objective.after(done)
+                .forward(self.blueprint.state.evaluated(state), batch, keys, False, first)
+                .metrics
+            )
 
         return self._members(evaluate, self._completed(state))
 

@@ -14,14 +14,17 @@ from jax.sharding import AbstractMesh
 from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays, Hook, Keys, without_mesh
 from jaxlayout.adapters.model import Model
+from jaxlayout.adapters.pytree import PytreeAdapter, haiku_names
 from jaxlayout.config.schema import TrainConfig
 from jaxlayout.errors import UserError, suggestion
 from jaxlayout.layout.mesh import abstract_mesh
+from jaxlayout.layout.patterns import matches
 from jaxlayout.layout.record import Leaf
 from jaxlayout.layout.step import Modules
 from jaxlayout.step.hooks import Survey
+from jaxlayout.step.passes.modules import hook_scopes
 from jaxlayout.step.precision import Precision
-from jaxlayout.trace.graph import PARTITIONED, every, executed, read
+from jaxlayout.trace.graph import PARTITIONED, Paths, every, executed, read
 from jaxlayout.trace.linked import Linked, linked_dimensions
 from jaxlayout.trace.origins import Origins, input_names
 
@@ -63,10 +66,14 @@ class Task:
         train: TrainConfig,
         switches: Switches,
         ruled: Sequence[str],
+        insisting: Sequence[Sequence[str]],
     ) -> None:
-        """`ruled` has the patterns of the modules that a rule matches."""
+        """`ruled` has the patterns of the modules that a rule matches.
+
+        `insisting` has the `match` of each such rule that is not optional.
+        """
         self.model, self.streams, self.switches = model, streams, switches
-        self._ruled = ruled
+        self._ruled, self._insisting = ruled, insisting
         self.fields = {name: Leaf(name, shape, str(dtype)) for name, (shape, dtype) in fields.items()}
         rows = 1 if train.per_example.enabled else max(1, train.batch_size // train.accumulate)
         self.batch = {
@@ -75,6 +82,10 @@ class Task:
         with switches():
             self.keys = jax.eval_shape(lambda: prng.root_keys(streams, prng.seed_words(streams)))
             self.arrays = jax.eval_shape(model.initialise, self.keys, self.batch)
+        is_plain = isinstance(model.adapter, PytreeAdapter)
+        self._scopes = ["**"] * is_plain
+        """The patterns of the named scopes that count as modules."""
+        self._aliases = haiku_names(model.adapter.leaves) if is_plain else {}
         if train.per_example.enabled and model.adapter.has_statistics:
             raise UserError(
                 "train.per_example cannot train a model with batch statistics, such as BatchNorm's: "
@@ -93,10 +104,18 @@ class Task:
         return self.precision.cast(arrays, inputs)
 
     def loss(
-        self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool, hook: Hook | None
+        self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool, hook: Hook | None, step: Any = 0
     ) -> tuple[jax.Array, Arrays, Arrays]:
         """The loss, its metrics and the variables afterwards. `arrays` have been cast."""
-        return self.model.loss(arrays, self.cast(batch, inputs=True), keys, train, hook)
+
+        def run() -> tuple[jax.Array, Arrays, Arrays]:
+            return self.model.loss(arrays, self.cast(batch, inputs=True), keys, train, hook, step)
+
+        return hook_scopes(run, hook, functools.cache(self._as_module)) if hook and self._scopes else run()
+
+    def _as_module(self, scope: Paths) -> Paths:
+        paths = tuple(dict.fromkeys([*scope, *(self._aliases.get(path, path) for path in scope)]))
+        return paths if any(matches(self._scopes, path) for path in paths) else ()
 
     @property
     def modules(self) -> Modules:
@@ -120,6 +139,13 @@ class Task:
 
     @functools.cached_property
     def _traced(self) -> tuple[Modules, Any]:
+        """Among a library's modules, a named scope counts only for a rule that would else match nothing."""
+        modules, traced = self._trace()
+        paths = [path for paths in modules for path in paths]
+        unmatched = [match for match in self._insisting if not any(matches(match, path) for path in paths)]
+        if self._scopes or not unmatched:
+            return modules, traced
+        self._scopes = [pattern for match in unmatched for pattern in match]
         return self._trace()
 
     def _trace(self) -> tuple[Modules, Any]:

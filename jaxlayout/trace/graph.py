@@ -84,7 +84,8 @@ class Op:
     @property
     def named_scopes(self) -> list[Paths]:
         """Each `jax.named_scope` around it, as a module. A class's name at the start may be left out."""
-        names = [n for n in re.sub(r"\w+\(|\)", "", self.scope).split("/") if re.fullmatch(r"[\w.~-]+", n)]
+        scope = re.sub(r"\w+\(|\)", "", _MODULE.sub("", self.scope))
+        names = [name for name in scope.split("/") if name and not re.search(",|->", name)]  # Not einsum's.
         starts = (0, 1) if names and names[0][0].isupper() else (0,)
         return [tuple("/".join(names[s : end + 1]) for s in starts if s <= end) for end in range(len(names))]
 

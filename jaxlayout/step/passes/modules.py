@@ -1,4 +1,4 @@
-"""Applies the rules on modules: remat, and the constraints on named scopes' results.
+"""Applies the rules on modules: remat, and what makes a named scope count as a module.
 
 Remat is done on the trace, which is pure, so that no library's state has to pass through `jax.checkpoint`.
 """
@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 
+from jaxlayout.adapters.interface import Hook
 from jaxlayout.errors import UserError
-from jaxlayout.trace.graph import SEALED, Op, Paths, Value, modules_hidden_in
-from jaxlayout.trace.replay import checkpointed, constraining, with_bodies
+from jaxlayout.trace.graph import SEALED, Graph, Op, Paths, Value, every, modules_hidden_in, read
+from jaxlayout.trace.replay import checkpointed, constraining, replay, with_bodies
 
 
 def remat_policies() -> list[str]:
@@ -47,6 +48,37 @@ def constrain_scopes(ops: list[Op], sharding_of: Callable[[Paths, Value], Any]) 
         return inside
 
     return _by_module(ops, lambda op: op.named_scopes, constrain)
+
+
+def hook_scopes(function: Callable[[], Any], hook: Hook, as_module: Callable[[Paths], Paths]) -> Any:
+    """`function()`, with `hook` around its named scopes as it stands around a library's modules.
+
+    `as_module` gives a scope's paths as a module, or none if it is not to count as one.
+    """
+
+    def wanted(op: Op) -> list[Paths]:
+        if "transpose(" in op.scope:  # The loss takes a gradient itself.
+            return []
+        return [paths for paths in map(as_module, op.named_scopes) if paths and hook.wants(paths)]
+
+    def hooked(paths: Paths, inside: list[Op]) -> list[Op]:
+        made = {
+            value for op in every(inside) if op.name not in ("jit", "closed_call") for value in op.outputs
+        }
+        used = (v for op in every(inside) for v in (*op.inputs, *op.outputs))
+        inputs = list(dict.fromkeys(value for value in used if value not in made))
+        # A hook takes the first for the result, so that is the last array that the scope computes.
+        outputs = list(dict.fromkeys(value for op in reversed(inside) for value in op.outputs))
+
+        def run(*arrays: Any) -> Any:
+            return hook(paths, lambda: replay(Graph(inputs, inside, outputs), arrays))
+
+        return [Op("scope", inputs, outputs, {}, inside[0].scope, inside[0].loop, run=run)]
+
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
+    graph = read(traced)
+    graph.ops = _by_module(graph.ops, wanted, hooked)
+    return jax.tree.unflatten(jax.tree.structure(shapes), replay(graph, []))
 
 
 def _by_module(
