@@ -4,9 +4,11 @@ import runpy
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
+import jaxlayout
 from jaxlayout.errors import UserError
 from tests.runs import run
 
@@ -33,6 +35,31 @@ def test_the_equinox_regression_learns(tmp_path):
     pytest.importorskip("equinox")
     lines = run(tmp_path, "train.steps=150", recipe="equinox_waves.yaml")
     assert lines[-1]["eval_loss"] < lines[0]["loss"] / 2
+
+
+def test_the_diffusion_model_learns_and_a_script_samples_from_it(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("sklearn")
+    overrides = ["model.layers=1", "train.steps=30", "train.average.decay=0.5", "train.eval_batches=1"]
+    lines = run(tmp_path, *overrides, recipe="digits_diffusion.yaml")
+    assert lines[-1]["eval_loss"] < lines[0]["loss"] / 2 and 0.2 < lines[-1]["pictures_ink"] < 0.4
+    assert (tmp_path / "callbacks/pictures/digits-30.png").exists()
+    monkeypatch.setattr(sys, "argv", ["digits_sample.py", f"{tmp_path}@best", *overrides])
+    capsys.readouterr()
+    kernel = runpy.run_path("digits_sample.py")["model"].last.kernel[...]
+    assert [len(row) for row in capsys.readouterr().out.splitlines()] == [80] * 8
+    np.testing.assert_array_equal(kernel, jaxlayout.read_slice(tmp_path, "average/last/kernel"))
+
+
+@pytest.mark.parametrize("name", ["tumours", "tumours_haiku"])
+def test_a_plain_pytree_stops_early_by_its_auc(tmp_path, name):
+    pytest.importorskip("haiku")
+    roc_auc_score = pytest.importorskip("sklearn.metrics").roc_auc_score
+    aucs = {line["step"]: line["ranking_auc"] for line in run(tmp_path, recipe=f"{name}.yaml")[1:]}
+    best = max(aucs, key=aucs.get)
+    assert max(aucs) == best + 30 and aucs[best] > 0.98
+    params = jaxlayout.load(f"{tmp_path}@best", f"{name}.yaml")
+    batch = jax.tree.map(lambda *rows: np.stack(rows), *sys.modules["tumours"].data("eval"))
+    assert roc_auc_score(*jax.jit(sys.modules[name].scores)(params, batch)) == pytest.approx(aucs[best])
 
 
 @pytest.mark.core
