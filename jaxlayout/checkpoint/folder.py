@@ -11,7 +11,7 @@ from jaxlayout.checkpoint.format import seal
 from jaxlayout.errors import UserError
 
 _STEP = "(?:0|[1-9][0-9]*)"
-_BEST_FILE = "best.json"
+_BEST_FILE = "_jaxlayout_best.json"
 
 
 def step_path(run_dir: PathLike, step: int) -> Path:
