@@ -48,6 +48,12 @@ train:
   log_every: 10            # steps between lines of metrics
   eval_every: null         # steps between evaluations; the last step is always evaluated
   eval_batches: null       # batches an evaluation; null takes every example once
+  lora:
+    match: []              # patterns of weights W that act as W + (alpha / rank) A B; only A and B are trained
+    rank: 8                # of A B
+    alpha: null            # null is the rank, for a scale of 1
+    also: []               # patterns of parameters that are trained in full beside the adapters
+    base_dtype: null       # hold the frozen parameters in bfloat16 or float16
   average:
     decay: null            # keep a moving average of the trained parameters, and evaluate that
   per_example:

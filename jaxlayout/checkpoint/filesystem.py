@@ -212,17 +212,17 @@ def move(source: Path, target: Path) -> None:
             raise
         target.mkdir()
         (target / _MARK_FILE).touch()
-        _sync(target)
+        sync(target)
         places = {old: target / old.relative_to(source) for old in sorted(source.rglob("*"))}
         folders = [places.pop(old) for old in list(places) if old.is_dir() and not old.is_symlink()]
         for folder in folders:
             folder.mkdir()
         streaming.run_all(((0, partial(os.rename, *pair)) for pair in places.items()), 0, threads=32)
-        _sync(*folders, target)
+        sync(*folders, target)
         (target / _MARK_FILE).unlink()
-        _sync(target)
+        sync(target)
         delete(source)
-    _sync(target.parent)
+    sync(target.parent)
 
 
 def remove(path: Path) -> None:
@@ -255,7 +255,7 @@ def damaged_name(path: Path) -> Path:
     return next(place for place in places if not place.exists())
 
 
-def _sync(*folders: Path) -> None:
+def sync(*folders: Path) -> None:
     for folder in folders:
         descriptor = os.open(folder, os.O_RDONLY)
         try:

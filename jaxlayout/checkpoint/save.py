@@ -4,7 +4,7 @@ import atexit
 import json
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -34,8 +34,20 @@ class Saver:
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
-    def save(self, path: PathLike, tree: Any, *, layout: Layout, step: int, run: dict[str, Any]) -> None:
-        """Waits for the save before, and takes the arrays off the devices. They may then be donated."""
+    def save(
+        self,
+        path: PathLike,
+        tree: Any,
+        *,
+        layout: Layout,
+        step: int,
+        run: dict[str, Any],
+        twins: Mapping[str, Path] = {},
+    ) -> None:
+        """Waits for the save before, and takes the arrays off the devices. They may then be donated.
+
+        `twins` has, for arrays that do not change, an earlier checkpoint to share their files with.
+        """
         self.wait()
         contents, shards = _describe(tree, layout)
         check_names({path: array.node for path, array in contents.arrays.items()})
@@ -50,7 +62,15 @@ class Saver:
 
         def work() -> None:
             try:
-                _write(folder, contents, shards, record | {"layout": layout.to_stored()}, device_ids, peers)
+                _write(
+                    folder,
+                    contents,
+                    shards,
+                    record | {"layout": layout.to_stored()},
+                    device_ids,
+                    peers,
+                    twins,
+                )
             except Exception as error:
                 self._error = error
 
@@ -80,6 +100,7 @@ def rehearse(path: Path) -> None:
         {},
         None,
         Peers(),
+        {},
     )
 
 
@@ -139,6 +160,7 @@ def _write(
     record: dict[str, Any],
     device_ids: list[int] | None,
     peers: Peers,
+    twins: Mapping[str, Path],
 ) -> None:
     def stage(_: object) -> str:
         with filesystem.writing(path):
@@ -149,7 +171,10 @@ def _write(
             name, box, data = shards.pop()  # So that each shard's memory is freed once it is written.
             for position, piece in boxes.pieces(box, contents.arrays[name].chunk):
                 part = data[boxes.index(piece, box)]
-                yield 2 * part.nbytes, partial(writer.write_chunk, name, position, piece, part)
+                yield (
+                    2 * part.nbytes,
+                    partial(writer.write_chunk, name, position, piece, part, twins.get(name)),
+                )
 
     def write_shards() -> Checksums:
         with filesystem.writing(path):

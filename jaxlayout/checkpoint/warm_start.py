@@ -1,21 +1,27 @@
 """`init.weights`: finds a model's parameters among a checkpoint's, from metadata alone, and loads them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import jax
+import jax.numpy as jnp
 
 from jaxlayout.checkpoint.format.reader import Stored
 from jaxlayout.checkpoint.restore import Targets, find_misfits, refuse_any, restore
+from jaxlayout.checkpoint.trained import lora_of, product_subscripts, stored_adapters
 from jaxlayout.config.schema import InitConfig
 from jaxlayout.errors import UserError, nearest
 from jaxlayout.layout.patterns import selects
+from jaxlayout.layout.shardings import sharding
 
 
-def restore_weights(stored: Stored, targets: Targets, init: InitConfig) -> dict[str, jax.Array]:
+def restore_weights(
+    stored: Stored, targets: Targets, init: InitConfig, held: Collection[str] = ()
+) -> dict[str, jax.Array]:
     """The targets that the checkpoint supplies. The caller initialises the rest.
 
     `rename` maps a stored path or subtree to the model's name for it. Targets that `fresh` selects are left
     out, whatever is stored under their name. Any other stored parameter must be used or in `ignore`.
+    Stored adapters are merged. A base is cast where this run has it among `held`, or the stored run did.
     """
     if stored.layout and stored.layout.ensemble:
         raise UserError(
@@ -50,7 +56,16 @@ def restore_weights(stored: Stored, targets: Targets, init: InitConfig) -> dict[
         for old in rename
         if not any(_lies_in(name, old) for name in names)
     ]
-    misfits = find_misfits(stored, targets, sources)
+    as_stored = dict(targets)
+    for path, source in sources.items():
+        dtype = stored.arrays[source].dtype
+        if (
+            (path in held or dtype == lora_of(stored).base_dtype)
+            and "float" in dtype
+            and "float" in str(targets[path].dtype)
+        ):
+            as_stored[path] = targets[path].update(dtype=dtype)
+    misfits = find_misfits(stored, as_stored, sources)
     problems = {
         "Not in the checkpoint (list them in init.fresh, or map stored paths to them in init.rename)": [
             name for name in absent if not selects(fresh, name)
@@ -62,7 +77,23 @@ def restore_weights(stored: Stored, targets: Targets, init: InitConfig) -> dict[
         "Matching nothing": idle,
     }
     refuse_any(f"init.weights: the parameters in {stored.path} do not fit the model.", problems)
-    return restore(stored, targets, sources)
+    arrays = restore(stored, as_stored, sources)
+    return {path: _merged(stored, sources[path], arrays.pop(path), targets[path]) for path in list(arrays)}
+
+
+def _merged(stored: Stored, source: str, weight: jax.Array, target: jax.ShapeDtypeStruct) -> jax.Array:
+    if adapters := stored_adapters(stored, source):
+        whole = sharding(target.sharding.mesh, ())
+        pair = restore(
+            stored, {a.path: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=whole) for a in adapters}
+        )
+
+        def add(weight: jax.Array, *pair: jax.Array) -> jax.Array:
+            change = jnp.einsum(*product_subscripts(adapters, *pair), precision="highest")
+            return weight + lora_of(stored).scale * change
+
+        weight = jax.jit(add, out_shardings=target.sharding)(weight, *(pair[a.path] for a in adapters))
+    return weight if weight.dtype == target.dtype else weight.astype(target.dtype)
 
 
 def _lies_in(name: str, subtree: str) -> bool:

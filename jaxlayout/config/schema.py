@@ -82,6 +82,19 @@ class EnsembleConfig:
 
 
 @dataclass(frozen=True)
+class LoraConfig:
+    match: Patterns = Patterns(())
+    rank: Annotated[int, (1, 2**16)] = 8
+    alpha: Positive | None = None
+    also: Patterns = Patterns(())
+    base_dtype: Literal["bfloat16", "float16"] | None = None
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
+
+
+@dataclass(frozen=True)
 class AverageConfig:
     decay: Decay | None = None
 
@@ -99,6 +112,7 @@ class TrainConfig:
     log_every: Count = 10
     eval_every: Count | None = None
     eval_batches: Natural | None = None
+    lora: LoraConfig = LoraConfig()
     average: AverageConfig = AverageConfig()
     per_example: PerExampleConfig = PerExampleConfig()
     ensemble: EnsembleConfig = EnsembleConfig()

@@ -1,6 +1,6 @@
 """Checks that span several keys and need no model."""
 
-from jaxlayout.config.schema import Config, MeshConfig
+from jaxlayout.config.schema import Config, LoraConfig, MeshConfig
 from jaxlayout.errors import UserError, suggestion
 
 RULE_SECTIONS = {
@@ -20,6 +20,11 @@ def validate(config: Config) -> Config:
     train, init = config.train, config.init
     if train.per_example.clip_norm is not None and not train.per_example.enabled:
         raise UserError("train.per_example.clip_norm needs train.per_example.enabled=true.")
+    if not train.lora.match and train.lora != LoraConfig():
+        raise UserError(
+            'train.lora has no `match`. Give the weights to adapt, such as match: "**/attn/*/kernel", '
+            "or switch it off with train.lora=null."
+        )
     if train.ensemble.optimizer and train.ensemble.size is None:
         raise UserError("train.ensemble.optimizer needs train.ensemble.size, the number of members.")
     if train.ensemble.size and train.ensemble.axis not in config.mesh.axes:

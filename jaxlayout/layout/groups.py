@@ -37,3 +37,8 @@ def name_of(path: str) -> str:
 
 def average_of(path: str) -> str:
     return f"average/{name_of(path)}"
+
+
+def adapters_of(path: str) -> tuple[str, str]:
+    """The paths of a weight's A and B."""
+    return f"lora/{name_of(path)}/a", f"lora/{name_of(path)}/b"

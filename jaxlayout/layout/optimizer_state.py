@@ -1,17 +1,24 @@
 """Which parameter each array of an optimizer's state follows, and along which dimensions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
+from jaxlayout.layout.groups import name_of
 from jaxlayout.layout.paths import flatten
 from jaxlayout.layout.record import Leaf
 
 
-def optimizer_leaves(init: Callable[[Any], Any], params: Any, initial: Any) -> list[Leaf]:
-    """The leaves of `initial`, which is `init(params)`. All are abstract."""
+def optimizer_leaves(
+    init: Callable[[Any], Any], params: Any, initial: Any, paths: Iterable[str] = ()
+) -> list[Leaf]:
+    """The leaves of `initial`, which is `init(params)`. All are abstract.
+
+    `paths` has the parameters' whole paths, where not all lie under `params/`.
+    """
+    whole = {name_of(path): path for path in paths}
     shapes = {path: array.shape for path, array in flatten(params).items()}
     state = flatten(initial)
     parents = {path: _parent(path, shapes) for path in state}
@@ -24,7 +31,8 @@ def optimizer_leaves(init: Callable[[Any], Any], params: Any, initial: Any) -> l
             leaves.append(Leaf.of(f"optimizer/{path}", array))
             continue
         dims = range(array.ndim) if array.shape == shapes[parent] else traced.get(path, [None] * array.ndim)
-        leaves.append(Leaf.of(f"optimizer/{path}", array, parent=f"params/{parent}", parent_dims=tuple(dims)))
+        parent = whole.get(parent, f"params/{parent}")
+        leaves.append(Leaf.of(f"optimizer/{path}", array, parent=parent, parent_dims=tuple(dims)))
     return leaves
 
 

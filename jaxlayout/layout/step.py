@@ -99,7 +99,7 @@ class StepLayout:
             stored = tuple(
                 tuple(a for a in axes if self.mesh[a] > 1) for axes in array.spec[bool(layout.ensemble) :]
             )
-            if array.group == "params" or (array.group == "variables" and any(stored)):
+            if array.group in ("params", "lora") or (array.group == "variables" and any(stored)):
                 specs[path] = stored, self.in_use(stored, inputs)
         return specs
 

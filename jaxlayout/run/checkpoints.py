@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxlayout.adapters.interface import Arrays
-from jaxlayout.checkpoint import folder
+from jaxlayout.checkpoint import filesystem, folder
 from jaxlayout.checkpoint.save import Saver
 from jaxlayout.config.schema import CheckpointConfig
 from jaxlayout.step.placement import Arrangement
@@ -33,6 +33,7 @@ class Checkpoints(AbstractContextManager):
             layout=self._layout,
             step=step,
             run=self._run,
+            twins=self._twins(),
         )
         self._settling, self._on_trial = self._pool.submit(self._saver.wait), True
 
@@ -58,6 +59,12 @@ class Checkpoints(AbstractContextManager):
     def __exit__(self, *_: object) -> None:
         with self._pool:
             self.wait()
+
+    def _twins(self) -> dict[str, Path]:
+        """The base under `train.lora` is as the latest checkpoint has it."""
+        base = self._blueprint.state.lora.base
+        latest = self.latest() if base and filesystem.is_local(self.run_dir) else None
+        return {} if latest is None else dict.fromkeys(base, folder.step_path(self.run_dir, latest))
 
     def _prune(self, saving: Future[None] | None) -> None:
         if saving:

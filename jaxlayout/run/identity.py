@@ -19,6 +19,7 @@ _AFFECT_RESULTS = (
     "keep_dtype",
     "matmul_precision",
     "per_example",
+    "lora",
     "average",
 )
 

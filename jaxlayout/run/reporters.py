@@ -64,7 +64,11 @@ def say(text: str) -> None:
 
 def summary(arrangement: Arrangement) -> str:
     layout, source = arrangement.layout, arrangement.blueprint.data.source
-    sizes = {path: math.prod(array.shape) for path, array in layout.arrays.items() if array.group == "params"}
+    sizes = {
+        path: math.prod(array.shape)
+        for path, array in layout.arrays.items()
+        if array.group in ("params", "lora")
+    }
     count, trained = sum(sizes.values()), sum(sizes[path] for path in arrangement.blueprint.state.trained)
     axes = format_mesh(layout.mesh) or "one device"
     held = format_bytes(sum(layout.bytes_per_device().values()))

@@ -114,7 +114,7 @@ def _given_weights(program: Program, init: InitConfig) -> Arrays:
         for leaf in blueprint.task.model.adapter.leaves
     }
     if init.weights:
-        return restore_weights(opened(init.weights), targets, init)
+        return restore_weights(opened(init.weights), targets, init, blueprint.state.lora.held)
     if blueprint.task.model.pretrained:
         from jaxlayout.checkpoint.huggingface import load_weights
 

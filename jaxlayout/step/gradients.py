@@ -99,7 +99,9 @@ class Objective:
     def _plain(self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool) -> Outcome:
         blueprint, step = self.arrangement.blueprint, self.arrangement.step
         hook = Rules(step, self.mesh) if step.rules.activations or step.rules.remat else None
-        loss, metrics, variables = blueprint.task.loss(arrays, batch, keys, train, hook, self.done)
+        loss, metrics, variables = blueprint.state.lora.applied(
+            lambda arrays: blueprint.task.loss(arrays, batch, keys, train, hook, self.done), arrays
+        )
         return Outcome({"loss": loss} | metrics, variables)
 
     def _micro_gradient(

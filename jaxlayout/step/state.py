@@ -20,6 +20,7 @@ from jaxlayout.layout.paths import flatten, map_with_path, nest
 from jaxlayout.layout.patterns import check_patterns, matches
 from jaxlayout.layout.record import Leaf
 from jaxlayout.step import wrappers
+from jaxlayout.step.lora import Lora
 from jaxlayout.step.task import Task
 
 
@@ -30,7 +31,9 @@ class State:
         """`optimizer(member)` builds that member's."""
         self._model, self._streams, self.optimizer = task.model, task.streams, optimizer
         self.members = (train.ensemble.size,) if train.ensemble.size else ()
-        self.trained = _trained_paths(task.model.adapter.leaves, train.freeze)
+        self.lora = Lora(task, train)
+        leaves = self.lora.leaves(task.model.adapter.leaves)
+        self.trained = _trained_paths(leaves, train.freeze, self.lora)
         self._decay = train.average.decay
         self._averaged = [] if self._decay is None else self.trained
 
@@ -38,22 +41,25 @@ class State:
             return optimizer(jnp.zeros((), jnp.int32)).init(params)
 
         with task.switches():
-            params = self.optimizer_view(task.arrays)
+            arrays = task.arrays
+            if self.lora.adapters:
+                arrays = jax.eval_shape(self.lora.initial, arrays, task.keys["params"])
+            params = self.optimizer_view(arrays)
             self._optimizer_state = jax.eval_shape(init, params)
-            leaves = [*task.model.adapter.leaves, *optimizer_leaves(init, params, self._optimizer_state)]
-            averages = jax.eval_shape(self._first_averages, task.arrays)
+            leaves += optimizer_leaves(init, params, self._optimizer_state, self.trained)
+            averages = jax.eval_shape(self._first_averages, arrays)
         leaves += [
             Leaf.of(
                 average_of(path),
                 averages[average_of(path)],
                 parent=path,
-                parent_dims=tuple(range(task.arrays[path].ndim)),
+                parent_dims=tuple(range(arrays[path].ndim)),
             )
             for path in self._averaged
         ]
         leaves += [Leaf.of(f"prng/{name}", key) for name, key in task.keys.items()]
         self.leaves = [replace(leaf, shape=self.members + leaf.shape) for leaf in leaves]
-        arrays = task.arrays | averages | flatten({"optimizer": self._optimizer_state, "prng": task.keys})
+        arrays = arrays | averages | flatten({"optimizer": self._optimizer_state, "prng": task.keys})
         self.dtypes = {path: array.dtype for path, array in arrays.items()}
         self.settings = [f"optimizer/{path}" for path in wrappers.settings(self._optimizer_state)]
         self.limits_skips = bool(wrappers.states(self._optimizer_state, optax.ApplyIfFiniteState))
@@ -62,7 +68,7 @@ class State:
         """`given` replaces some of the model's arrays, before the optimizer sees them."""
         roots = prng.root_keys(self._streams, seeds)
         keys = {name: prng.by_name(key, "init") for name, key in roots.items()}
-        arrays = self._model.initialise(keys, batch) | given
+        arrays = self.lora.initial(self._model.initialise(keys, batch) | given, keys["params"])
         optimizer_state = self.optimizer(member).init(self.optimizer_view(arrays))
         return arrays | self._first_averages(arrays) | flatten({"optimizer": optimizer_state, "prng": roots})
 
@@ -105,7 +111,9 @@ class State:
         else:
             params = flatten(self.optimizer_view(state))
             weights = self.by_path(wrappers.weights_to_evaluate(self.optimizer_state(state), params))
-        return model_arrays(state) | {path: a.astype(state[path].dtype) for path, a in weights.items()}
+        return self.lora.merged(
+            model_arrays(state) | {p: a.astype(state[p].dtype) for p, a in weights.items()}
+        )
 
     def changed_settings(self, member: Any, state: Arrays, earlier: Callable[[Any], Any] | None) -> Arrays:
         """`settings`, afresh where the `earlier` optimizer began with another value, or is not known."""
@@ -142,10 +150,12 @@ def keys_after(state: Arrays, done: Any) -> Arrays:
     return prng.keys_at(roots, done)
 
 
-def _trained_paths(leaves: Sequence[Leaf], freeze: Sequence[str]) -> list[str]:
+def _trained_paths(leaves: Sequence[Leaf], freeze: Sequence[str], lora: Lora) -> list[str]:
     params = [leaf for leaf in leaves if leaf.group == "params"]
     check_patterns(freeze, [name for leaf in params for name in leaf.names], "train.freeze")
     trained = [leaf for leaf in params if not any(matches(freeze, name) for name in leaf.names)]
+    base = set(lora.base)
+    trained = [*(leaf for leaf in trained if leaf.path not in base), *lora.adapters.values()]
     if not trained:
         cause = "train.freeze matches every parameter" if params else "The model has no parameters"
         raise UserError(f"{cause}, so there is nothing to train.")

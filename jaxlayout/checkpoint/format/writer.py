@@ -1,7 +1,9 @@
 """Writes a checkpoint: zarr 3 arrays with a CRC-32C in each chunk, then Orbax's metadata and the seal."""
 
+import contextlib
 import json
 import math
+import os
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -73,14 +75,34 @@ class Writer:
             },
         }
 
-    def write_chunk(self, path: str, position: Shape, box: Box, data: np.ndarray) -> None:
+    def write_chunk(
+        self, path: str, position: Shape, box: Box, data: np.ndarray, twin: Path | None = None
+    ) -> None:
+        """`twin` is a local checkpoint that may have the very same chunk, whose file is then shared."""
         array = self.contents.arrays[path]
         store = self._stores[path][boxes.index(box)]
-        store.write(data, can_reference_source_data_indefinitely=True).result()
-        checksum = seal.chunk_checksum(self._files, seal.chunk_file(array.node.folder, position))
+        file = seal.chunk_file(array.node.folder, position)
+        if not (twin and self._linked(twin / file, self.staging / file, store, data)):
+            store.write(data, can_reference_source_data_indefinitely=True).result()
+        checksum = seal.chunk_checksum(self._files, file)
         if checksum is None:
             raise FileNotFoundError(f"a chunk of {path} vanished while it was written")
         self.checksums[path][boxes.ordinal(position, boxes.grid(array.data_shape, array.chunk))] = checksum
+
+    @staticmethod
+    def _linked(old: Path, new: Path, store: ts.TensorStore, data: np.ndarray) -> bool:
+        """The link is read back, so a file that differs or is damaged is never handed on."""
+        try:
+            new.parent.mkdir(parents=True, exist_ok=True)
+            os.link(old, new)
+        except OSError:
+            return False
+        with contextlib.suppress(ValueError):
+            if store.read().result().tobytes() == data.tobytes():
+                filesystem.sync(new.parent)
+                return True
+        new.unlink()
+        return False
 
     def copy_file(self, source: Path, name: str) -> str:
         """Carries over a file that belongs to no tree, and returns its checksum."""

@@ -13,8 +13,9 @@ import numpy as np
 
 from jaxlayout.checkpoint import filesystem
 from jaxlayout.checkpoint.format.reader import Reader, Stored, open_checkpoint
+from jaxlayout.checkpoint.huggingface import peft
 from jaxlayout.checkpoint.huggingface.tokenizer import write_tokenizer
-from jaxlayout.checkpoint.trained import TrainedReader
+from jaxlayout.checkpoint.trained import TrainedReader, lora_of, stored_adapters
 from jaxlayout.errors import UserError, log
 from jaxlayout.models.hub.config import TOKEN_IDS, config_for
 from jaxlayout.models.hub.files import find_file, read_json, require_package
@@ -28,7 +29,9 @@ _GENERATION_FILE = "generation_config.json"
 _Tensors = dict[str, list[Link]]
 
 
-def export(checkpoint: filesystem.PathLike, destination: filesystem.PathLike) -> Stored:
+def export(
+    checkpoint: filesystem.PathLike, destination: filesystem.PathLike, adapter: bool = False
+) -> Stored:
     """`destination` appears whole or not at all. Returns the checkpoint that was read."""
     stored = open_checkpoint(checkpoint)
     architecture = _architecture(stored)
@@ -46,14 +49,18 @@ def export(checkpoint: filesystem.PathLike, destination: filesystem.PathLike) ->
     if not filesystem.is_local(destination):
         raise UserError(f"export writes to a local folder, not {destination}. Copy it afterwards.")
 
-    folder = filesystem.absolute(destination)
+    folder, reader = filesystem.absolute(destination), TrainedReader(stored)
+    adapters = peft.adapter(reader, links(architecture), architecture) if adapter else None
     with filesystem.writing(folder):
         if folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
         staging = filesystem.stage(folder)
         try:
             _write_settings(Path(staging), config, stored.run)
-            _write_weights(Path(staging), TrainedReader(stored), links(architecture), dtype)
+            if adapters:
+                _write_adapter(Path(staging), reader, *adapters)
+            else:
+                _write_weights(Path(staging), reader, links(architecture), dtype)
             filesystem.publish(staging, folder, b"")
         except BaseException:
             filesystem.abandon(staging)
@@ -90,7 +97,7 @@ def _is_absent_bias(link: Link, architecture: dict[str, Any]) -> bool:
 
 
 def _check_arrays(stored: Stored, parts: list[Link]) -> np.dtype:
-    """Returns the dtype to write: the parameters' own, or float32 where they differ."""
+    """Returns the dtype to write: the parameters' own, or float32 where they differ or have adapters."""
     expected = {f"params/{link.path}": link.stack + link.shape for link in parts}
     found = {path: array.shape for path, array in stored.arrays.items() if path.startswith("params/")}
     if wrong := sorted(path for path in expected | found if expected.get(path) != found.get(path)):
@@ -104,7 +111,10 @@ def _check_arrays(stored: Stored, parts: list[Link]) -> np.dtype:
         raise ValueError(
             f"{stored.path} has parameters in {min(other)}. Use `reshard --dtype float32` first."
         )
-    return dtypes.pop() if len(dtypes) == 1 else np.dtype("float32")
+    adapted = any(stored_adapters(stored, path) for path in expected)
+    if lora_of(stored).match and not adapted:
+        log.warning(f"{stored.path} is of a run with train.lora but lacks lora/, so this is the base model.")
+    return dtypes.pop() if len(dtypes) == 1 and not adapted else np.dtype("float32")
 
 
 def _trained_length(stored: Stored, architecture: dict[str, Any]) -> int:
@@ -145,9 +155,6 @@ def _generation_config(source: str) -> dict[str, Any]:
 
 
 def _write_weights(folder: Path, reader: Reader, parts: list[Link], dtype: np.dtype) -> None:
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
     tensors: _Tensors = defaultdict(list)
     for link in parts:
         tensors[link.tensor].append(link)
@@ -158,17 +165,34 @@ def _write_weights(folder: Path, reader: Reader, parts: list[Link], dtype: np.dt
         file = folder / (
             f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else SINGLE_FILE
         )
-        try:
-            save_file({name: _tensor(reader, tensors[name], dtype) for name in names}, file, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
-        shutil.copymode(folder / "config.json", file)  # safetensors makes its files private.
-        with file.open("rb") as written:
-            os.fsync(written.fileno())
+        _save({name: _tensor(reader, tensors[name], dtype) for name in names}, file)
         placed |= dict.fromkeys(names, file.name)
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": placed}
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _write_adapter(
+    folder: Path, reader: Reader, config: dict[str, Any], tensors: dict[str, np.ndarray], whole: _Tensors
+) -> None:
+    tensors = tensors | {name: _tensor(reader, parts, np.dtype("float32")) for name, parts in whole.items()}
+    _save(tensors, folder / peft.WEIGHTS_FILE)
+    # With a config of its own, transformers would look for a whole model here.
+    (folder / "config.json").unlink()
+    (folder / peft.CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _save(tensors: dict[str, np.ndarray], file: Path) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    try:
+        save_file(tensors, file, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    shutil.copymode(file.with_name("config.json"), file)  # safetensors makes its files private.
+    with file.open("rb") as written:
+        os.fsync(written.fileno())
 
 
 def _fill_files(sizes: dict[str, int]) -> Iterator[list[str]]:

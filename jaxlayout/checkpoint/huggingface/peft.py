@@ -1,0 +1,93 @@
+"""A checkpoint's adapters as the two files that `peft` loads on top of the base model."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from jaxlayout.checkpoint.trained import TrainedReader, lora_of, stored_adapters
+from jaxlayout.errors import UserError
+from jaxlayout.layout.patterns import matches
+from jaxlayout.models.hub.names import Link
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+_HEAD = "lm_head"
+
+
+def adapter(
+    reader: TrainedReader, links: list[Link], architecture: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, np.ndarray], dict[str, list[Link]]]:
+    """The config, the adapters' tensors, and the links of each tensor that is to be given whole."""
+    stored, lora = reader.stored, lora_of(reader.stored)
+    modules: dict[str, dict[str, list[Link]]] = defaultdict(lambda: defaultdict(list))
+    for link in links:
+        module, _, kind = link.tensor.rpartition(".")
+        modules[module][kind].append(link)
+    table = links[0].tensor.rpartition(".")[0]
+    if architecture["tie"]:
+        modules[_HEAD] = modules[table]
+
+    tensors: dict[str, np.ndarray] = {}
+    whole: dict[str, list[Link]] = {}
+    ranks, saved = {}, []
+    for module, kinds in modules.items():
+        adapted = [link for link in kinds["weight"] if stored_adapters(stored, f"params/{link.path}")]
+        also = [kind for kind, own in kinds.items() if any(matches(lora.also, link.path) for link in own)]
+        if (adapted or also) and "block_sparse_moe" in module:
+            raise UserError(
+                f"{stored.path} trains {kinds['weight'][0].path}, and transformers holds experts "
+                "in a form that this adapter cannot address. Export merged weights: leave --adapter out."
+            )
+        key = f"base_model.model.{module}"
+        if adapted:
+            a, b = _side_by_side(reader, adapted)
+            names = (
+                {"lora_embedding_A": b, "lora_embedding_B": a}
+                if module == table
+                else {"lora_A.weight": a.T, "lora_B.weight": b.T}
+            )
+            tensors |= {f"{key}.{name}": np.ascontiguousarray(t, np.float32) for name, t in names.items()}
+            whole |= {f"{key}.base_layer.{kind}": kinds[kind] for kind in also}
+            ranks[module] = len(b)
+        elif also:
+            whole |= {f"{key}.{kind}": own for kind, own in kinds.items()}
+            saved.append(module)
+    if not ranks:
+        raise UserError(
+            f"{stored.path} has no adapters: --adapter is for a run with train.lora. Leave it out."
+        )
+
+    base, _, revision = (architecture.get("source") or "").partition("@")
+    wider = {module: rank for module, rank in ranks.items() if rank != lora.rank}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base or None,
+        "revision": revision or None,
+        "r": lora.rank,
+        "lora_alpha": lora.scale * lora.rank,
+        "rank_pattern": wider,
+        "alpha_pattern": {module: lora.scale * rank for module, rank in wider.items()},
+        "target_modules": list(ranks),
+        "modules_to_save": saved or None,
+        "bias": "lora_only" if any(name.endswith(".base_layer.bias") for name in whole) else "none",
+        "fan_in_fan_out": architecture["family"] == "gpt",
+    }
+    return config, tensors, whole
+
+
+def _side_by_side(reader: TrainedReader, links: list[Link]) -> tuple[np.ndarray, np.ndarray]:
+    """(in, rank) and (rank, out). GPT-2's one tensor for q, k and v takes their adapters' ranks together."""
+    firsts, seconds = [], []
+    for link in links:
+        a, b = (
+            reader.read(
+                own.path, (*((n, n + 1) for n in link.index), *((0, n) for n in own.shape[-2:]))
+            ).reshape(own.shape[-2:])
+            for own in stored_adapters(reader.stored, f"params/{link.path}")
+        )
+        firsts.append(a)
+        seconds.append(
+            np.pad(b, [(0, 0), (link.part * b.shape[1], (link.parts - link.part - 1) * b.shape[1])])
+        )
+    return np.hstack(firsts), np.vstack(seconds)

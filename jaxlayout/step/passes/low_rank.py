@@ -1,0 +1,207 @@
+"""Makes each adapted weight W act as W + A B, by turning its products into x W + (x A) B.
+
+W goes its way through the graph untouched, so it needs no gradient. Beside it travel its two factors, which
+have W's dimensions and a last one for the rank. Each has size 1 where it is the same all along W. An
+operation that the factors cannot pass is given the sum, which is as right but costs a full-size gradient.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxlayout.step.passes import factors
+from jaxlayout.step.passes.factors import Pair
+from jaxlayout.trace.graph import SEALED, Graph, Op, Value, every, executed
+from jaxlayout.trace.primitives import PRODUCTS, REARRANGEMENTS
+from jaxlayout.trace.replay import bind, edited, replay
+
+_MERGE = "merge"
+
+
+class Adapted(NamedTuple):
+    path: str
+    a_dims: tuple[int | None, ...]
+    """For each dimension of A, the weight's that it runs along. None is the rank."""
+    b_dims: tuple[int | None, ...]
+    scale: float
+
+    def factors(self, rank: int, a: jax.Array, b: jax.Array) -> Pair:
+        def spread(adapter: jax.Array, dims: tuple[int | None, ...]) -> jax.Array:
+            order = [dims.index(dim) for dim in (*range(rank), None) if dim in dims]
+            return jnp.expand_dims(adapter.transpose(order), [d for d in range(rank) if d not in dims])
+
+        return spread(a, self.a_dims), spread(b * self.scale, self.b_dims)
+
+    def whole(self, a: jax.Array, b: jax.Array, rank: int) -> jax.Array:
+        return factors.multiplied(self.factors(rank, a, b))
+
+
+@dataclass(frozen=True, eq=False)
+class _Change:
+    """What is to be added to a value. It is made where it is used, so that it lies in the user's module."""
+
+    path: str
+    inputs: Sequence[Value]
+    make: Callable[..., Pair]
+
+    @functools.cached_property
+    def shapes(self) -> Any:
+        return jax.eval_shape(self.make, *(jax.ShapeDtypeStruct(v.shape, v.dtype) for v in self.inputs))
+
+
+def add_low_rank(
+    graph: Graph, adapted: Sequence[Adapted], adapters: Sequence[Any]
+) -> tuple[Graph, dict[str, str]]:
+    """`graph` takes the weights. The new one takes the `adapters` too, two for each.
+
+    Also returns the weights that had to be merged, each with the primitive that needed it.
+    """
+    inputs = [Value.of(adapter) for adapter in adapters]
+    changes = {
+        value: _Change(own.path, inputs[2 * n : 2 * n + 2], functools.partial(own.factors, len(value.shape)))
+        for n, (value, own) in enumerate(zip(graph.inputs, adapted, strict=True))
+    }
+    editor = _Editor(graph, changes)
+    ops = list(edited(graph.ops, editor.edit))
+    outputs = [editor.merged(value, None, ops) for value in graph.outputs]
+    result = Graph([*graph.inputs, *inputs], ops, outputs)
+    return result, {op.params["path"]: op.params["for"] for op in executed(result).ops if op.name == _MERGE}
+
+
+class _Editor:
+    def __init__(self, graph: Graph, changes: dict[Value, _Change]) -> None:
+        self._changes = changes
+        self._steady = {
+            o.inputs[1] for o in every(graph.ops) if o.name == "leave" and len(set(o.inputs)) == 1
+        }
+        self._slices: dict[Value, list[Value]] = {}
+        """For a scan's slice of a weight, those of its factors."""
+        self._stacks: dict[_Change, _Change] = {}
+
+    def edit(self, op: Op, around: tuple[Op, ...]) -> list[Op] | None:
+        changes = self._changes
+        if changes.keys().isdisjoint(op.inputs):
+            return None
+        if op.name == "scan":
+            slices = [piece for value in op.inputs for piece in self._slices.get(value, ())]
+            return [replace(op, inputs=[*op.inputs, *slices], edited=True)]
+        if op.name == "take_slice":
+            return self._scanned(op)
+        if op.bodies and op.name not in SEALED:
+            # A `jit` that returns a weight is opened, since its factors may need an index from inside.
+            return None if changes.keys().isdisjoint(op.outputs) else [replace(op, edited=True)]
+        if self._crosses(op, around) or self._passes(op):
+            return None
+        steps: list[Op] = []
+        place = max(place for place, value in enumerate(op.inputs) if value in changes)
+        term = _term(op, place, changes[op.inputs[place]].shapes)
+        inputs = [v if term and p == place else self.merged(v, op, steps) for p, v in enumerate(op.inputs)]
+        if term is None:
+            return [*steps, replace(op, inputs=inputs, bodies=())]
+        change, count = changes[op.inputs[place]], len(inputs)
+
+        def run(*arrays: Any) -> list[Any]:
+            (plain,) = bind(op, arrays[:count])
+            return [plain + term(arrays[:count], change.make(*arrays[count:])).astype(plain.dtype)]
+
+        return [*steps, replace(op, name="adapted", inputs=[*inputs, *change.inputs], bodies=(), run=run)]
+
+    def merged(self, value: Value, use: Op | None, steps: list[Op]) -> Value:
+        """Adds the operation that makes it to `steps`."""
+        if not (change := self._changes.get(value)):
+            return value
+
+        def run(weight: Any, *arrays: Any) -> list[Any]:
+            return [(weight + factors.multiplied(change.make(*arrays))).astype(value.dtype)]
+
+        params = {"path": change.path, "for": use.name if use else "the loss's result"}
+        whole = Value.of(value)
+        steps.append(Op(_MERGE, [value, *change.inputs], [whole], params, "", None, use and use.eqn, run=run))
+        return whole
+
+    def _crosses(self, op: Op, around: tuple[Op, ...]) -> bool:
+        """Whether it is an edge by which a weight is handed on unchanged, as NNX hands back its state."""
+        change = self._changes.get(op.inputs[0])
+        if op.name == "collect":
+            change = change and self._stacks.get(change)
+        elif op.name == "result" and around[-1].name == "remat2":
+            inside = {value for inner in every(around[-1].bodies[0]) for value in inner.outputs}
+            change = change if change and inside.isdisjoint(change.inputs) else None
+        elif {"enter": op.outputs, "leave": op.inputs}.get(op.name, [None])[-1] not in self._steady:
+            change = None
+        if change:
+            self._changes[op.outputs[0]] = change
+        return change is not None
+
+    def _passes(self, op: Op) -> bool:
+        """Whether the factors can go through it, as they can through a transpose or a slice."""
+        own = [self._changes.get(value) for value in op.inputs]
+        rule = factors.passing(op, [change and change.shapes for change in own])
+        first = next(change for change in own if change)
+        if rule is factors.unchanged:
+            self._changes[op.outputs[0]] = first
+        elif rule:
+            groups = [
+                change.inputs if change else [value] for value, change in zip(op.inputs, own, strict=True)
+            ]
+
+            def make(number: int, *arrays: Any) -> Pair:
+                left = iter(arrays)
+                taken = [list(itertools.islice(left, len(group))) for group in groups]
+                return rule(*(c.make(*a) if c else a[0] for c, a in zip(own, taken, strict=True)))[number]
+
+            inputs = [value for group in groups for value in group]
+            for number, output in enumerate(op.outputs):
+                self._changes[output] = _Change(first.path, inputs, functools.partial(make, number))
+        return rule is not None
+
+    def _scanned(self, op: Op) -> list[Op]:
+        stack, length = self._changes[op.inputs[0]], op.inputs[0].shape[0]
+
+        def run(*arrays: Any) -> list[Any]:
+            return [jnp.broadcast_to(factor, (length, *factor.shape[1:])) for factor in stack.make(*arrays)]
+
+        # Until the loop starts, a slice's value holds the whole stack.
+        pieces = [Value.of(jax.ShapeDtypeStruct(factor.shape[1:], factor.dtype)) for factor in stack.shapes]
+        self._changes[op.outputs[0]] = change = _Change(stack.path, pieces, lambda a, b: (a, b))
+        self._slices[op.outputs[0]], self._stacks[change] = pieces, stack
+        return [op, replace(op, name="factors", inputs=list(stack.inputs), outputs=pieces, run=run)]
+
+
+def _term(op: Op, place: int, shapes: Any) -> factors.Term | None:
+    """What a pair of factors adds to the operation's result, where that is linear in them."""
+    if op.name not in SEALED:
+        return factors.term(op, place, shapes)
+    # A product that brings its own derivative, as the built-in experts' does, is opened for the factors.
+    opened = executed(Graph(op.inputs, [op], op.outputs))
+    products = [inner for inner in opened.ops if inner.name in PRODUCTS]
+    if len(op.outputs) != 1 or len(products) != 1 or not all(map(_only_moves_data, every(op.bodies[0]))):
+        return None
+    product, weight = products[0], op.inputs[place]
+    if sum(inner.inputs.count(weight) for inner in opened.ops) != 1 or weight not in product.inputs:
+        return None
+    after = opened.ops[opened.ops.index(product) + 1 :]
+    inner = factors.term(product, product.inputs.index(weight), shapes)
+    if inner is None or any(later.name not in REARRANGEMENTS for later in after):
+        return None
+
+    def term(operands: Sequence[Any], pair: Pair) -> Any:
+        alone = replace(product, run=lambda *own: [inner(own, pair).astype(product.outputs[0].dtype)])
+        ops = [alone if step is product else step for step in opened.ops]
+        return replay(replace(opened, ops=ops), operands)[0]
+
+    return term
+
+
+def _only_moves_data(op: Op) -> bool:
+    """Or is the product, or works out a mask. A custom rule may then be taken for the true derivative."""
+    if op.bodies:
+        return op.name not in ("scan", "while", "cond") or bool(op.params.get("branches_platforms"))
+    kinds = {jnp.issubdtype(value.dtype, jnp.inexact) for value in op.inputs}
+    moves = op.name in (*PRODUCTS, *REARRANGEMENTS, "select_n", "result")
+    return True not in kinds or (moves and all(value.itemsize > 1 for value in op.outputs))
