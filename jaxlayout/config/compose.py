@@ -97,8 +97,8 @@ def stage(
     """Put a recipe where Hydra finds it. Returns the overrides to give Hydra, and the recipe's keys."""
     recipe, choices = read_recipe(name) if name else (dict(stored or {}), {})
     complete = "format" in recipe or (stored is not None and not name)
-    if recipe.pop("format", FORMAT) != FORMAT:
-        raise UserError(f"{name} has a `format` other than {FORMAT}. Upgrade jaxlayout to read it.")
+    if recipe.pop("format", FORMAT) not in range(1, FORMAT + 1):
+        raise UserError(f"{name} has a `format` other than 1 to {FORMAT}. Upgrade jaxlayout to read it.")
     lines = []
     for override in _parsed(overrides):
         group, line = override.key_or_group, str(override.input_line)
