@@ -128,6 +128,21 @@ def test_among_modules_a_scope_counts_only_for_a_rule_that_matches_nothing_else(
         remats("match: absent")
 
 
+def repeating_loss(model, batch, *, keys, train):
+    h = batch["x"]
+    for weights in model["blocks"]:
+        with jax.named_scope("block"):
+            h = jax.lax.scan(lambda h, own: (block(own, h), None), block(weights, h), model["stack"])[0]
+    return (h**2).mean()
+
+
+@pytest.mark.core
+def test_a_scope_that_is_entered_again_is_another_call():
+    rules = ("+layout.remat.r={match: block}", "+layout.activations.a={match: '**/up', spec: [data, ...]}")
+    program = runs.program(*own("plain", "repeating_loss"), "model.layers=3", *rules)
+    assert counts(program)[0] == 3
+
+
 def stepped(model, batch, *, keys, train, step):
     return regression.loss(model, batch, keys=keys, train=train)[0], {"at": step}
 

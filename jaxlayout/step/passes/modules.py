@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxlayout.adapters.interface import Hook
 from jaxlayout.errors import UserError
@@ -62,6 +63,10 @@ def hook_scopes(function: Callable[[], Any], hook: Hook, as_module: Callable[[Pa
         return [paths for paths in map(as_module, op.named_scopes) if paths and hook.wants(paths)]
 
     def hooked(paths: Paths, inside: list[Op]) -> list[Op]:
+        *earlier, last = _entries(paths[0].rpartition("/")[2], inside)
+        return [*(call(paths, ops, followed=True) for ops in earlier), call(paths, last, followed=False)]
+
+    def call(paths: Paths, inside: list[Op], followed: bool) -> Op:
         made = {
             value for op in every(inside) if op.name not in ("jit", "closed_call") for value in op.outputs
         }
@@ -71,14 +76,34 @@ def hook_scopes(function: Callable[[], Any], hook: Hook, as_module: Callable[[Pa
         outputs = list(dict.fromkeys(value for op in reversed(inside) for value in op.outputs))
 
         def run(*arrays: Any) -> Any:
-            return hook(paths, lambda: replay(Graph(inputs, inside, outputs), arrays))
+            results = hook(paths, lambda: replay(Graph(inputs, inside, outputs), arrays))
+            # An identity outside the module's mark keeps two calls from reading as one.
+            return [*checkpoint_name(results[:1], "jaxlayout.scope"), *results[1:]] if followed else results
 
-        return [Op("scope", inputs, outputs, {}, inside[0].scope, inside[0].loop, run=run)]
+        params = {"names": _names(inside[-1])}
+        return Op("scope", inputs, outputs, params, inside[0].scope, inside[0].loop, run=run)
 
     traced, shapes = jax.make_jaxpr(function, return_shape=True)()
     graph = read(traced)
     graph.ops = _by_module(graph.ops, wanted, hooked)
     return jax.tree.unflatten(jax.tree.structure(shapes), replay(graph, []))
+
+
+def _entries(name: str, ops: list[Op]) -> list[list[Op]]:
+    """Operations in a row in the scope `name`, split where it was entered anew, which makes a new object."""
+    entries: list[list[Op]] = []
+    entry = None
+    for op in reversed(ops):  # A loop's edges have no names, and go with the loop that follows them.
+        own = next((item for item in _names(op) if name in item.name.split("/")), entry)
+        if own is not entry or not entries:
+            entries.append([])
+        entry = own
+        entries[-1].append(op)
+    return [ops[::-1] for ops in reversed(entries)]
+
+
+def _names(op: Op) -> tuple[Any, ...]:
+    return op.eqn.source_info.name_stack.stack if op.eqn else op.params.get("names", ())
 
 
 def _by_module(
