@@ -12,13 +12,12 @@ import numpy as np
 from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.checkpoint import filesystem
-from jaxlayout.cluster.agreement import Peers, on_first
+from jaxlayout.cluster.agreement import on_first
 from jaxlayout.config import targets
 from jaxlayout.config.parse import parse
 from jaxlayout.config.schema import Config, Count
 from jaxlayout.errors import UserError, suggestion
 from jaxlayout.run.evaluation import Evaluation
-from jaxlayout.run.failures import Failure
 from jaxlayout.run.media import Image, interpret
 from jaxlayout.run.start import Start
 from jaxlayout.run.watchers import Line, Watcher
@@ -26,7 +25,6 @@ from jaxlayout.step.program import Program
 from jaxlayout.step.state import keys_after
 
 _GIVEN = ("step", "keys", "folder")
-_SLOW_PEER_SECONDS = 6 * 3600
 
 
 class Callback(Watcher):
@@ -53,7 +51,7 @@ class Callback(Watcher):
         self.name, self._where, self._last = name, where, config.train.steps
         self.followed: str | None = None
         """The metric of this callback's that `checkpoint.best` follows."""
-        self._program, self._evaluation, self._patience = program, evaluation, config.distributed.timeout
+        self._program, self._evaluation = program, evaluation
         self._folder = run_dir / "callbacks" / name
         self._note = run_dir / "callbacks" / f".{name}.owed"
         """Names a step that was saved before its call had returned, for a resume to make up for."""
@@ -121,31 +119,14 @@ class Callback(Watcher):
         arrays = self._weights(state, program.counter(member or 0))
         roots = {path: root for path, root in state.items() if path.startswith("prng/")}
         predict = functools.partial(self._evaluation.predict, state, member or 0)
-
-        def call() -> dict[str, Any]:
-            with filesystem.writing(folder):
-                folder.mkdir(parents=True, exist_ok=True)
-            with jax.set_mesh(program.mesh), task.switches(program.mesh.abstract_mesh):
-                keys = self._keys(roots, program.counter(step), member)
-                model = task.model.adapter.assemble(arrays, keys)
-                offered = {"predict": predict} if self._predicts else {}
-                result = self._bound(model, step=step, keys=keys, folder=folder, **offered)
-            return self._stored({} if result is None else result, folder, step)
-
-        return self._all_or_none(call)
-
-    def _all_or_none(self, call: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """A process that has failed waits only briefly, since its peers may be stuck in a collective."""
-        arrival, verdict, failure, values = Peers(), Peers(), Failure(), None
-        with failure.held():
-            values = call()
-        try:
-            arrival.meet(self._patience if values is None else _SLOW_PEER_SECONDS)
-        except RuntimeError:
-            failure.throw()
-            raise
-        verdict.all_or_none(failure.throw)
-        return values or {}
+        with filesystem.writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        with jax.set_mesh(program.mesh), task.switches(program.mesh.abstract_mesh):
+            keys = self._keys(roots, program.counter(step), member)
+            model = task.model.adapter.assemble(arrays, keys)
+            offered = {"predict": predict} if self._predicts else {}
+            result = self._bound(model, step=step, keys=keys, folder=folder, **offered)
+        return self._stored({} if result is None else result, folder, step)
 
     def _stored(self, result: Any, folder: Path, step: int) -> dict[str, Any]:
         """The values by their names in the run's metrics. Text and images are written to the folder."""

@@ -73,6 +73,8 @@ def other_changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str
     def settings(run: Mapping[str, Any]) -> dict[str, Any]:
         members = {"ensemble": {"optimizer": (run["ensemble"] or {}).get("optimizer", {})}}
         nodes = {name: run[name] for name in TARGET_NODES}
+        # Not every checkpoint records this key of `jsonl`.
+        nodes["data"] = dict(item for item in nodes["data"].items() if item != ("messages", None))
         defaults = {name: plain(getattr(TrainConfig, name)) for name in _AFFECT_RESULTS}
         train = defaults | run["train"] | members  # Not every checkpoint records them all.
         return nodes | {"train": train, "prng": {"streams": sorted(run["streams"])}}

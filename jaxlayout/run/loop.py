@@ -134,6 +134,8 @@ class Loop:
             if not (watcher := next((w for w in pausing if w not in paused), None)):
                 return
             paused.append(watcher)
+            if watcher.reports and jax.process_count() > 1:
+                self._save(values)  # If it fails on one process, the others may be stuck in a collective.
             self.watchers.pause(watcher, self._step, self._state, values)
 
     @contextlib.contextmanager
@@ -144,7 +146,8 @@ class Loop:
         except BaseException:
             if self._step > self._start and not any(array.is_deleted() for array in self._state.values()):
                 try:
-                    self._meet_peers()
+                    if self._saved != self._step:
+                        self._meet_peers()
                     self._report()
                     self._save(begun)
                     self.checkpoints.wait()

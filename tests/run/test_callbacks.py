@@ -85,12 +85,13 @@ def test_an_exception_loses_no_step_and_a_resume_on_another_mesh_makes_up_for_it
 
 def test_two_processes_save_when_one_callback_fails_and_go_on(calm, tmp_path):
     arguments = (*TRAIN, *RUN, LOOK, "mesh=fsdp", f"run_dir={tmp_path}")
-    arguments += ("checkpoint.best.metric=look_loss", "+callbacks.look.fails=[5,1]")
+    arguments += ("checkpoint.best.metric=look_loss", "+callbacks.look.fails=[4,1]")
     with Job.of(2, *arguments, "mesh.simulate=null") as job:
         job.expect(1, 1)
         assert "KeyError: 'mine'" in job.output(1)
-    same(runs.run(tmp_path, *RUN, LOOK), calm[1])
-    assert open_checkpoint(f"{tmp_path}@best").step == min(calm[1][1:3], key=lambda v: v["look_loss"])["step"]
+    assert saved.steps(tmp_path)[-1] == 4
+    same(runs.run(tmp_path, *RUN, LOOK, "checkpoint.best.metric=look_loss"), calm[1])
+    assert open_checkpoint(f"{tmp_path}@best").step == min(calm[1][1:], key=lambda v: v["look_loss"])["step"]
 
 
 def test_an_ensemble_s_members_are_shown_one_by_one_and_tensorboard_gets_it_all(calm, tmp_path):
