@@ -10,7 +10,7 @@ from jaxlayout.config.compose import load_config
 from jaxlayout.run.driver import build_program, train
 
 MODEL = ["model=llama", "loss=next_token", "data=synthetic", "optimizer=adamw", "mesh.simulate=1"]
-MODEL += ["model.width=576", "model.heads=9", "model.kv_heads=3", "model.mlp_width=1536", "+model.tie=true"]
+MODEL += ["model.width=576", "model.heads=9", "model.kv_heads=3", "model.mlp_width=1536", "model.tie=true"]
 ATTENTION, ALL = "{match:'**/attn/*/kernel',rank:8}", "{match:'**/kernel',rank:8}"
 
 

@@ -101,7 +101,6 @@ def test_another_run_starts_from_the_merged_weights(folder, tmp_path):
     np.testing.assert_allclose(stored(tmp_path, 0)[f"params/{name}"], merged, atol=1e-7)
 
 
-@pytest.mark.core
 def test_saves_share_the_base_and_each_stays_whole(tmp_path):
     run(tmp_path, *LORA, *KEEP, "model.width=256", "data.examples=16", "train.steps=2")
     first, second = (tmp_path / "checkpoints" / step for step in "12")
@@ -144,7 +143,6 @@ def test_a_scanned_stack_of_any_library_stays_unmerged(library, caplog):
         f"loss._target_={module}.loss",
         "train.lora={match:'**',rank:3}",
         "+layout.remat.layers={match:stack,policy:full}",
-        *CUBE,
     )
     built.trace_step()
     weight = "stack/up/" + ("weight" if library == "equinox" else "kernel")

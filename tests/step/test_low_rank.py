@@ -13,7 +13,6 @@ from jaxlayout.trace.graph import executed, read
 from jaxlayout.trace.origins import Origins
 from jaxlayout.trace.replay import replay
 
-pytestmark = pytest.mark.core
 IDS, SIZES = np.array([[3, 0], [5, 3]]), np.array([1, 0, 3], np.int32)
 
 
@@ -79,7 +78,9 @@ CASES = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.core] * (name in ("scan", "carried"))) for name in CASES]
+)
 def test_the_loss_and_gradients_are_those_of_the_merged_weights(name):
     function, shape, (stack, inputs, outputs), apart = CASES[name]
     rng, count = np.random.default_rng(0), 2 if name in ("fused", "stacked") else 1
@@ -106,7 +107,9 @@ def test_the_loss_and_gradients_are_those_of_the_merged_weights(name):
         changes = [jnp.einsum(a, first, b, second, list(range(len(shape)))) for a, b in pairs]
         return jnp.sin(function(x, *(w + 1.5 * c for w, c in zip(weights, changes, strict=True)))).sum()
 
-    found, wanted = jax.jit(lambda *a: [jax.value_and_grad(f, (0, 1))(*a) for f in (ours, plain)])(
-        x, adapters
+    both = jax.jit(
+        lambda *arguments: [jax.value_and_grad(f, (0, 1))(*arguments) for f in (ours, plain)],
+        compiler_options={"xla_backend_optimization_level": 0},  # Compiling is most of the test's time.
     )
+    found, wanted = both(x, adapters)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=2e-5), found, wanted)

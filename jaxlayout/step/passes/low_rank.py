@@ -141,7 +141,7 @@ class _Editor:
     def _passes(self, op: Op) -> bool:
         """Whether the factors can go through it, as they can through a transpose or a slice."""
         own = [self._changes.get(value) for value in op.inputs]
-        rule = factors.passing(op, [change and change.shapes for change in own])
+        rule = factors.passing(op, [change.shapes if change else None for change in own])
         first = next(change for change in own if change)
         if rule is factors.unchanged:
             self._changes[op.outputs[0]] = first
