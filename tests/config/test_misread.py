@@ -96,7 +96,7 @@ def test_what_is_plain_gets_no_warning(bind, caplog, text):
 
 def test_nor_do_the_built_in_recipes_or_a_stored_config(load, caplog):
     for name in options("recipe"):
-        config = load_config(name, ["data.path='1:30'"] * (name in ("finetune", "shakespeare")))
+        config = load_config(name, ["data.path='1:30'"] * (name in ("chat", "finetune", "shakespeare")))
         for node in ("model", "loss", "data"):
             targets.bind(getattr(config, node), node)
         targets.build(config.optimizer, "optimizer")

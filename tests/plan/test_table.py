@@ -75,8 +75,8 @@ def test_names_stay_text_and_the_models_output_stays_out_of_the_json(capsys):
 
 
 def test_every_recipe_has_a_stored_layout():
-    # finetune takes its model's shapes from the hub.
-    assert sorted(RECIPES) == sorted(set(options("recipe")) - {"finetune"})
+    # chat and finetune take their models' shapes from the hub.
+    assert sorted(RECIPES) == sorted(set(options("recipe")) - {"chat", "finetune"})
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
