@@ -40,10 +40,10 @@ def architecture_of(module: Any) -> dict[str, Any] | None:
 
 
 def _operations(module: Any, length: int) -> tuple[str, list[Any]]:
-    graph, parameters, rest = nnx.split(module, nnx.Param, ...)
+    graph, parameters, *rest = nnx.split(module, nnx.Param, ...)
 
     def call(parameters: Any, tokens: jax.Array) -> Any:
-        model = nnx.merge(graph, parameters, rest, copy=True)
+        model = nnx.merge(graph, parameters, *rest, copy=True)
         model.eval()
         return model(tokens)
 
