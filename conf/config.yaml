@@ -26,6 +26,9 @@ layout:
   inputs: {}               # rules on a batch's fields
   activations: {}          # rules on modules' outputs
   remat: {}                # modules to compute again in the backward pass
+  pipeline:
+    match: null            # the repeated blocks, which go to the stages along the mesh axis `stage`
+    chunks: 1              # runs of blocks that each stage holds; more of them shrink the bubble
 
 prng:
   seed: 0                  # of every stream that has none of its own

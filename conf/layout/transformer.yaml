@@ -1,4 +1,4 @@
-# FSDP, tensor, expert and context parallelism for the built-in models. An axis of size 1 changes nothing.
+# Every kind of parallelism, for the built-in models. An axis of size 1 changes nothing.
 params:
   # Each device holds some of the heads and of the MLP's hidden features...
   columns:
@@ -49,3 +49,5 @@ activations:
     match: ["blocks/*/mlp/experts/gate", "blocks/*/mlp/experts/up"]
     spec: [[data, fsdp], context, tensor]
     optional: true
+
+pipeline: {match: "blocks/*"}

@@ -1,5 +1,6 @@
 # Every device holds the whole model and a part of the batch.
 axes:
+  stage: 1     # splits the layers
   data: -1     # splits the batch
   fsdp: 1      # splits the batch and the parameters
   expert: 1    # splits the batch and the experts

@@ -115,7 +115,10 @@ def _describe(tree: Any, layout: Layout) -> tuple[Contents, _Shards]:
             raise UserError(f"Cannot save {path}: the layout must have exactly one array of that path.")
         array, data = _stored_array(path, node, value)
         contents.arrays[path] = replace(array, mesh=dict(layout.mesh), spec=layout.arrays[path].spec)
-        shards += [(path, box, part) for box, part in _own_shards(data, number)]
+        shards += [
+            (path, box, part)
+            for box, part in _own_shards(data, number, layout.arrays[path].stage is not None)
+        ]
     return contents, shards
 
 
@@ -132,9 +135,10 @@ def _stored_array(path: str, node: Node, value: Any) -> tuple[StoredArray, Any]:
     return array, data
 
 
-def _own_shards(data: Any, number: int) -> Iterator[tuple[Box, Any]]:
+def _own_shards(data: Any, number: int, staged: bool) -> Iterator[tuple[Box, Any]]:
     """The shards that this process writes. Replicas take turns by array, so that all hosts share the work."""
-    if not data.size or (getattr(data, "is_fully_addressable", True) and jax.process_index() != 0):
+    # Every process has its own copy of an array that it holds whole, unless that is its stage's alone.
+    if not data.size or (getattr(data, "is_fully_addressable", True) and not staged and jax.process_index()):
         return
     if not isinstance(data, jax.Array):
         yield boxes.whole(data.shape), data.copy()

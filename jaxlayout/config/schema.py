@@ -43,6 +43,12 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class PipelineConfig:
+    match: Patterns = Patterns(())
+    chunks: Count = 1
+
+
+@dataclass(frozen=True)
 class LayoutConfig:
     batch: Axes = Axes(("data", "fsdp", "expert"))
     infer: Axes = Axes(())
@@ -52,6 +58,7 @@ class LayoutConfig:
     inputs: Mapping[str, Rule] = field(default_factory=dict)
     activations: Mapping[str, Rule] = field(default_factory=dict)
     remat: Mapping[str, Rule] = field(default_factory=dict)
+    pipeline: PipelineConfig = PipelineConfig()
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxlayout.config.parse import parse, plain, plain_axes
 from jaxlayout.config.schema import LayoutConfig
+from jaxlayout.layout.stages import Blocks, Stages
 
 Spec = tuple[tuple[str, ...], ...]
 """The mesh axes that split each dimension."""
@@ -70,6 +71,15 @@ class Placement(Leaf):
     rule: str | None = None
     note: str | None = None
     """Why a `split` left the array as it was."""
+    block: int | None = None
+    stage: int | None = None
+    """In a pipeline of separate blocks, the one that it belongs to, and the only stage that holds it."""
+    layer_dim: int | None = None
+    """In a pipeline of stacked blocks, the dimension that the stages share out."""
+
+    @property
+    def is_staged(self) -> bool:
+        return self.stage is not None or self.layer_dim is not None
 
     @property
     def shard_bytes(self) -> int:
@@ -84,7 +94,7 @@ class Placement(Leaf):
             "shard_shape": list(self.shard_shape),
             "memory": self.memory,
             "rule": self.rule,
-        } | ({"note": self.note} if self.note else {})
+        } | {key: value for key in ("note", "stage") if (value := getattr(self, key)) is not None}
 
 
 @dataclass(frozen=True)
@@ -94,11 +104,16 @@ class Layout:
     rules: LayoutConfig = field(default_factory=LayoutConfig)
     ensemble: tuple[int, str] | None = None
     """The number of members, and their mesh axis."""
+    stages: Stages | None = None
 
-    def bytes_per_device(self, memory: str = "device") -> dict[str, int]:
+    def bytes_per_device(self, memory: str = "device", stage: int | None = None) -> dict[str, int]:
+        """On a device of that stage, or else on the fullest."""
+        if self.stages and stage is None:
+            each = (self.bytes_per_device(memory, stage) for stage in range(self.stages.count))
+            return max(each, key=lambda totals: sum(totals.values()))
         totals = {"params": 0, "optimizer": 0}
         for array in self.arrays.values():
-            if array.group != "prng" and array.memory == memory:
+            if array.group != "prng" and array.memory == memory and array.stage in (None, stage):
                 totals[array.group] = totals.get(array.group, 0) + array.shard_bytes
         return totals
 
@@ -127,7 +142,9 @@ class Layout:
             for path, array in stored["arrays"].items()
         }
         rules = parse(LayoutConfig, stored["rules"], "layout")
-        return cls(dict(stored["mesh"]), arrays, rules, _frozen(stored["ensemble"]))
+        if stages := stored.get("stages"):
+            stages = Stages(**stages | {"blocks": Blocks(**stages["blocks"])})
+        return cls(dict(stored["mesh"]), arrays, rules, _frozen(stored["ensemble"]), stages)
 
 
 def place(leaf: Leaf, spec: Spec, mesh: Mapping[str, int], **details: Any) -> Placement:

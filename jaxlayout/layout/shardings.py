@@ -34,10 +34,15 @@ def as_placed(layout: Layout, tree: Mapping[str, Any]) -> Layout:
     """The layout with each spec, shard and memory kind taken from the arrays themselves."""
     arrays = {}
     for path, array in flatten(tree).items():
-        arrays[path] = replace(
-            layout.arrays[path],
-            spec=as_spec(array.sharding.spec, array.ndim),
-            shard_shape=array.sharding.shard_shape(array.shape),
-            memory="pinned_host" if array.sharding.memory_kind == "pinned_host" else "device",
+        padded = layout.arrays[path].layer_dim is not None and layout.stages and not layout.stages.is_plain
+        arrays[path] = (
+            layout.arrays[path]
+            if padded
+            else replace(
+                layout.arrays[path],
+                spec=as_spec(array.sharding.spec, array.ndim),
+                shard_shape=array.sharding.shard_shape(array.shape),
+                memory="pinned_host" if array.sharding.memory_kind == "pinned_host" else "device",
+            )
         )
     return replace(layout, arrays={path: arrays[path] for path in layout.arrays})

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from jaxlayout.config.schema import LayoutConfig, TrainConfig
+from jaxlayout.config.schema import LayoutConfig, Rule, TrainConfig
 from jaxlayout.errors import suggestion
 from jaxlayout.layout.mistakes import Mistakes
 from jaxlayout.layout.record import Layout, Leaf, Placement, Spec, place, ways
 from jaxlayout.layout.rules import Decision, Section, check_axes
+from jaxlayout.layout.stages import AXIS as STAGE
 
 Modules = Mapping[tuple[str, ...], Leaf | None]
 """For the paths of each module that the loss calls, the first array that it returns."""
@@ -28,6 +29,17 @@ class StepLayout:
         return tuple(
             a for a in dict.fromkeys(self.rules.batch) if a in self.mesh and a not in self._member_axes
         )
+
+    @property
+    def module_rules(self) -> list[Rule]:
+        """All that match modules, which the step then has to tell apart."""
+        staged = self.rules.pipeline.match and self.mesh.get(STAGE, 1) != 1
+        rules = [*self.rules.activations.values(), *self.rules.remat.values()]
+        return rules + [Rule(self.rules.pipeline.match)] * bool(staged)
+
+    @property
+    def hooked(self) -> list[str]:
+        return [pattern for rule in self.module_rules for pattern in rule.match]
 
     @property
     def micro_batch(self) -> int:
@@ -97,7 +109,8 @@ class StepLayout:
         specs = {}
         for path, array in layout.arrays.items():
             stored = tuple(
-                tuple(a for a in axes if self.mesh[a] > 1) for axes in array.spec[bool(layout.ensemble) :]
+                tuple(a for a in axes if self.mesh[a] > 1 and not (layout.stages and a == STAGE))
+                for axes in array.spec[bool(layout.ensemble) :]
             )
             if array.group in ("params", "lora") or (array.group == "variables" and any(stored)):
                 specs[path] = stored, self.in_use(stored, inputs)

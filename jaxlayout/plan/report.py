@@ -45,6 +45,13 @@ class Report:
     def to_json(self) -> dict[str, Any]:
         modules = [path for paths in self.arrangement.blueprint.task.modules for path in paths]
         form = self.arrangement.layout.to_json() | {"modules": modules}
+        if stages := self.arrangement.layout.stages:
+            count = self.arrangement.step.train.accumulate
+            form["pipeline"] = {
+                "stages": stages.count,
+                "micro_batches": count,
+                "bubble": stages.bubble(count),
+            }
         if self.arrangement.findings:
             form["inferred"] = list(self.arrangement.findings)
         if self.estimate:

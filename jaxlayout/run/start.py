@@ -109,7 +109,9 @@ def _given_weights(program: Program, init: InitConfig) -> Arrays:
         leaf.path: jax.ShapeDtypeStruct(
             leaf.shape,
             blueprint.state.dtypes[leaf.path],
-            sharding=sharding(program.mesh, program.arrangement.member_spec(leaf.path)),
+            sharding=sharding(program.mesh, program.arrangement.member_spec(leaf.path))
+            if blueprint.state.members
+            else program.packing.sharding(leaf.path, memory="device"),
         )
         for leaf in blueprint.task.model.adapter.leaves
     }

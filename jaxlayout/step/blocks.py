@@ -8,8 +8,11 @@ from jaxlayout.trace.graph import Op
 from jaxlayout.trace.primitives import PRODUCTS
 
 
-def block_patterns(task: Task) -> list[str]:
-    """The outermost modules that run in a loop, or multiply by weights in the same way as another does."""
+def block_patterns(task: Task, lone: bool = False) -> list[str]:
+    """The outermost modules that run in a loop, or multiply by weights in the same way as another does.
+
+    With `lone`, modules of one product count too, where nothing larger repeats.
+    """
     origins = task.origins
     products: dict[str, list[Op]] = defaultdict(list)
     looped: dict[str, bool] = {}
@@ -28,6 +31,8 @@ def block_patterns(task: Task) -> list[str]:
     }
     counts = Counter((likeness[path], len(parents[path])) for path in products)
     repeated = {path for path in products if looped[path] or counts[likeness[path], len(parents[path])] > 1}
-    blocks = {path for path in repeated if looped[path] or len(products[path]) > 1}
+    blocks = {path for path in repeated if looped[path] or len(products[path]) > 1} or (
+        repeated if lone else set()
+    )
     outermost = [path for path in products if path in blocks and not parents[path] & blocks]
     return covering(tuple(outermost), tuple(path for paths in task.modules for path in paths))

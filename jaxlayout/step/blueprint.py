@@ -9,6 +9,7 @@ from jaxlayout.config.recipes import TARGET_NODES, options
 from jaxlayout.config.schema import Config
 from jaxlayout.data.batches import Splits
 from jaxlayout.errors import UserError
+from jaxlayout.layout.step import StepLayout
 from jaxlayout.step.optimizer import build_optimizer
 from jaxlayout.step.state import State
 from jaxlayout.step.task import Switches, Task
@@ -24,15 +25,15 @@ class Blueprint:
     def of(cls, config: Config) -> "Blueprint":
         require_nodes(config)
         assert config.model and config.loss and config.data and config.optimizer
-        train, layout = config.train, config.layout
+        train = config.train
         streams = prng.resolve_streams(config.prng)
         prng.check_mapped_streams(streams, bool(train.ensemble.size), train.per_example.enabled)
         model = Model(config.model, config.loss)
         data = Splits(config.data, train.batch_size, streams["data"].seed, train.eval_batches != 0)
         switches = Switches(config.prng.partitionable, train.matmul_precision, tuple(config.mesh.axes))
-        rules = [*layout.activations.values(), *layout.remat.values()]
-        ruled, insisting = [p for r in rules for p in r.match], [r.match for r in rules if not r.optional]
-        task = Task(model, data.train.fields, streams, train, switches, ruled, insisting)
+        step = StepLayout(config.layout, config.mesh.axes, train)
+        insisting = [rule.match for rule in step.module_rules if not rule.optional]
+        task = Task(model, data.train.fields, streams, train, switches, step.hooked, insisting)
         optimizer = functools.partial(build_optimizer, config.optimizer, train.ensemble)
         return cls(data, task, State(task, optimizer, train))
 

@@ -18,6 +18,7 @@ from jaxlayout.layout.shardings import sharding
 from jaxlayout.step.hooks import Rules
 from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.rewrite import Rewrite
+from jaxlayout.step.stages.schedule import Pipeline
 
 
 class Outcome(NamedTuple):
@@ -45,6 +46,8 @@ class Objective:
     def gradient(self, arrays: Arrays, batch: Arrays, keys: Keys) -> tuple[Arrays, Outcome]:
         """Of the whole batch, which has a leading dimension of micro-batches where there are several."""
         train = self.arrangement.step.train
+        if self.arrangement.layout.stages:
+            return self._staged_gradient(arrays, batch, keys)
         if train.accumulate == 1:
             return self._micro_gradient(arrays, batch, keys, 0)
 
@@ -73,16 +76,44 @@ class Objective:
         )
         # Flax's rule for fp8 scales that are used several times. A part of weight 0 may offer NaN.
         variables |= {path: jnp.nanmax(values, axis=0) for path, values in offered.items()}
-        weight = _weights(each).sum()
-        grads = {
-            path: (total[path] / jnp.where(weight > 0, weight, 1)).astype(a.dtype)
-            for path, a in trained.items()
-        }
-        return grads, Outcome(_mean(each), variables, norms)
+        return _divided(total, each, arrays), Outcome(_mean(each), variables, norms)
 
     def forward(self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool, first: Any = 0) -> Outcome:
         """One micro-batch, whose first example has the place `first` in the whole batch."""
+        if not self.arrangement.layout.stages:
+            return self._forward(arrays, batch, keys, train, first)
 
+        def one(arrays: Arrays, micro: Arrays, _: Any) -> Outcome:
+            return self._forward(arrays, micro, keys, train, first)._replace(variables={})
+
+        results = self._pipeline(one, arrays, {name: field[None] for name, field in batch.items()}).results()
+        return jax.tree.map(lambda each: each[0], results)
+
+    def _staged_gradient(self, arrays: Arrays, batch: Arrays, keys: Keys) -> tuple[Arrays, Outcome]:
+        step = self.arrangement.step
+        alone = step.train.accumulate == 1
+
+        placed = self.arrangement.layout.arrays
+
+        def one(arrays: Arrays, micro: Arrays, index: Any) -> tuple[Arrays, Arrays]:
+            own = keys if alone or step.train.per_example.enabled else prng.keys_at(keys, index)
+            outcome = self._forward(arrays, micro, own, True, index * step.micro_batch)
+            return outcome.metrics, {p: a for p, a in outcome.variables.items() if not placed[p].is_staged}
+
+        batch = {name: field[None] if alone else field for name, field in batch.items()}
+        total, each, variables = self._pipeline(one, arrays, batch).gradient(
+            self.arrangement.blueprint.state.trained
+        )
+        grads = _divided(jax.tree.map(jnp.conj, total), each, arrays)
+        return self._in_shards(grads), Outcome(_mean(each), variables)
+
+    def _pipeline(self, function: Callable[..., Any], arrays: Arrays, batch: Arrays) -> Pipeline:
+        layout = self.arrangement.layout
+        assert layout.stages
+        stacks = {path for path in arrays if layout.arrays[path].layer_dim is not None}
+        return Pipeline(function, arrays, batch, layout.stages, stacks)
+
+    def _forward(self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool, first: Any) -> Outcome:
         def run(arrays: Arrays, batch: Arrays, keys: Keys) -> Outcome:
             if not self.arrangement.step.train.per_example.enabled:
                 return self._plain(arrays, batch, keys, train)
@@ -98,7 +129,7 @@ class Objective:
 
     def _plain(self, arrays: Arrays, batch: Arrays, keys: Keys, train: bool) -> Outcome:
         blueprint, step = self.arrangement.blueprint, self.arrangement.step
-        hook = Rules(step, self.mesh) if step.rules.activations or step.rules.remat else None
+        hook = Rules(step, self.mesh) if step.hooked else None
         loss, metrics, variables = blueprint.state.lora.applied(
             lambda arrays: blueprint.task.loss(arrays, batch, keys, train, hook, self.done), arrays
         )
@@ -190,6 +221,14 @@ def _scaled(values: jax.Array, weights: Any) -> jax.Array:
 
 def _weights(each: Arrays) -> jax.Array:
     return jax.lax.stop_gradient(each.get("weight", jnp.ones_like(each["loss"])))
+
+
+def _divided(total: Arrays, each: Arrays, like: Arrays) -> Arrays:
+    """The mean gradient, from the weighted sum of the micro-batches'."""
+    weight = _weights(each).sum()
+    return {
+        path: (a / jnp.where(weight > 0, weight, 1)).astype(like[path].dtype) for path, a in total.items()
+    }
 
 
 def _shares(each: Arrays) -> jax.Array:

@@ -36,23 +36,22 @@ class Survey:
 
 @dataclass
 class Rules:
-    """Applies `layout.activations`, and marks the modules for `layout.remat`."""
+    """Applies `layout.activations`, and marks the modules for remat and for stages."""
 
     layout: StepLayout
     mesh: AbstractMesh
 
     def wants(self, paths: tuple[str, ...]) -> bool:
-        rules = [*self.layout.rules.activations.values(), *self.layout.rules.remat.values()]
-        return any(matches(rule.match, path) for rule in rules for path in paths)
+        return any(matches(self.layout.hooked, path) for path in paths)
 
     def __call__(self, paths: tuple[str, ...], call: Callable[[], Any]) -> Any:
         with module_scope(paths):
             output = call()
-        first = _first_array(output)
-        sharding = None if first is None else self.sharding(paths, first)
-        if sharding is None:
-            return output
-        constrained = jax.lax.with_sharding_constraint(first, sharding)
+            first = _first_array(output)
+            sharding = None if first is None else self.sharding(paths, first)
+            if sharding is None:
+                return output
+            constrained = jax.lax.with_sharding_constraint(first, sharding)
         return jax.tree.map(lambda leaf: constrained if leaf is first else leaf, output)
 
     def sharding(self, paths: tuple[str, ...], output: Any) -> NamedSharding | None:

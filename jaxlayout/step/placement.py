@@ -1,17 +1,22 @@
 """A blueprint laid out on axis sizes: every placement decided and checked, with no device."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxlayout import prng
 from jaxlayout.config.schema import LayoutConfig, TrainConfig
+from jaxlayout.errors import log
 from jaxlayout.layout.mistakes import Mistakes
 from jaxlayout.layout.record import Layout, Placement, Spec, ways
 from jaxlayout.layout.resolver import resolve, warn_if_replicated
+from jaxlayout.layout.stages import AXIS as STAGE
 from jaxlayout.layout.step import StepLayout
 from jaxlayout.step.blueprint import Blueprint
 from jaxlayout.step.inference import infer
 from jaxlayout.step.passes.modules import remat_policies
+from jaxlayout.step.stages.survey import find_blocks, inferred_pipeline
+
+_MUCH_IDLING = 0.2
 
 
 @dataclass(frozen=True)
@@ -25,13 +30,23 @@ class Arrangement:
     """What `layout.infer` found."""
 
     def member_spec(self, path: str) -> Spec:
-        return self.layout.arrays[path].spec[len(self.blueprint.state.members) :]
+        """As a step has it, where a stack lies along the stages even if they do not divide it."""
+        array = self.layout.arrays[path]
+        spec = tuple((STAGE,) if dim == array.layer_dim else axes for dim, axes in enumerate(array.spec))
+        return spec[len(self.blueprint.state.members) :]
 
     def review(self) -> None:
         """Tell the user what this layout gives up, and refuse a generator that cannot run under it."""
         task, devices = self.blueprint.task, ways(tuple(self.layout.mesh), self.layout.mesh)
         prng.check_streams(task.streams, task.switches.partitionable, devices)
         warn_if_replicated(self.layout)
+        stages, micro_batches = self.layout.stages, self.step.train.accumulate
+        if stages and stages.bubble(micro_batches) > _MUCH_IDLING:
+            log.warning(
+                f"With {micro_batches} micro-batch(es) on {stages.count} stages, the bubble is "
+                f"{stages.bubble(micro_batches):.0%}: each stage idles for that share of a step. "
+                f"train.accumulate={4 * stages.count} would make it {stages.bubble(4 * stages.count):.0%}."
+            )
 
 
 def arrange(
@@ -41,8 +56,12 @@ def arrange(
     ensemble = (train.ensemble.size, train.ensemble.axis) if train.ensemble.size else None
     free = {axis: size for axis, size in mesh.items() if not ensemble or axis != ensemble[1]}
     mistakes, inferred = Mistakes(), infer(blueprint.task, rules, free)
-    rules = inferred.rules
-    layout = resolve(blueprint.state.leaves, rules, mesh, ensemble, mistakes)
+    pipeline = inferred_pipeline(blueprint.task, rules, free)
+    rules, blocks = (
+        replace(inferred.rules, pipeline=pipeline),
+        find_blocks(blueprint.task, pipeline, mesh, train),
+    )
+    layout = resolve(blueprint.state.leaves, rules, mesh, ensemble, mistakes, blocks)
     step = StepLayout(rules, mesh, train)
     inputs = step.inputs(blueprint.task.fields, mistakes)
     if rules.activations or rules.remat:

@@ -17,6 +17,7 @@ from jaxlayout.step.gradients import Objective
 from jaxlayout.step.passes.guard import after, guard_products, needs_guard
 from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.rewrite import Rewrite
+from jaxlayout.step.stages.packing import Packing
 from jaxlayout.step.state import keys_after, model_arrays
 from jaxlayout.step.tuning import Tuning
 from jaxlayout.step.update import update
@@ -33,9 +34,8 @@ class Program:
         rewrite = Rewrite.of(arrangement.layout, arrangement.step, arrangement.inputs, mesh, tuning)
         self.objective, self.tuning = Objective(arrangement, rewrite), rewrite.tuning
         self.replicated = sharding(mesh, ())
-        self.shardings = {
-            path: sharding(mesh, a.spec, a.memory) for path, a in arrangement.layout.arrays.items()
-        }
+        self.packing = Packing(arrangement.layout, mesh)
+        self.shardings = {path: self.packing.sharding(path) for path in arrangement.layout.arrays}
         self.abstract_state = {
             path: jax.ShapeDtypeStruct(
                 array.shape, self.blueprint.state.dtypes[path], sharding=self.shardings[path]
@@ -136,7 +136,9 @@ class Program:
 
         arguments = (self.blueprint.state.seeds(), batch, given)
         donate = () if self.blueprint.state.members else (2,)
-        return self.compile(self._trace(initial_state, self.shardings, *arguments, donate=donate))(*arguments)
+        return self.compile(
+            self._trace(initial_state, self.shardings, *arguments, donate=donate, in_order=True)
+        )(*arguments)
 
     def counter(self, value: int) -> jax.Array:
         return jax.make_array_from_callback((), self.replicated, lambda _: jnp.int32.dtype.type(value))
@@ -170,16 +172,24 @@ class Program:
 
     def compile(self, traced: jax.stages.Traced) -> jax.stages.Compiled:
         with self.blueprint.task.switches(self.mesh.abstract_mesh):
-            return traced.lower().compile(self.tuning.compiler_options(traced))
+            return self.packing.callable(traced.lower().compile(self.tuning.compiler_options(traced)))
 
     def _trace(
-        self, function: Any, outputs: Any, *arguments: Any, donate: tuple[int, ...] = (), guarded: bool = True
+        self,
+        function: Any,
+        outputs: Any,
+        *arguments: Any,
+        donate: tuple[int, ...] = (),
+        guarded: bool = True,
+        in_order: bool = False,
     ) -> jax.stages.Traced:
+        outputs, arguments = self.packing.shardings(outputs), self.packing.shapes(arguments)
+
         def trace(function: Any) -> jax.stages.Traced:
             with self.blueprint.task.switches(self.mesh.abstract_mesh):
                 return jax.jit(function, out_shardings=outputs, donate_argnums=donate).trace(*arguments)
 
-        traced = trace(function)
+        traced = trace(self.packing.traceable(function, in_order))
         # JAX makes a further argument of a tracer that is left over from the model's construction.
         if len(traced.jaxpr.in_avals) > len(jax.tree.leaves(arguments)):
             raise UserError(

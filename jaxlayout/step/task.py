@@ -24,7 +24,7 @@ from jaxlayout.layout.step import Modules
 from jaxlayout.step.hooks import Survey
 from jaxlayout.step.passes.modules import hook_scopes
 from jaxlayout.step.precision import Precision
-from jaxlayout.trace.graph import PARTITIONED, Paths, every, executed, read
+from jaxlayout.trace.graph import PARTITIONED, Graph, Paths, every, executed, read
 from jaxlayout.trace.linked import Linked, linked_dimensions
 from jaxlayout.trace.origins import Origins, input_names
 
@@ -124,14 +124,18 @@ class Task:
 
     @functools.cached_property
     def origins(self) -> Origins:
-        """The loss's operations, with every module marked, and where their values come from."""
+        return Origins(executed(self.graph, "cpu"), input_names(self.arrays, self.batch, self.keys))
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        """The loss's operations, with every module marked."""
         graph = read(self._traced[1])
         if any(op.name in PARTITIONED for op in every(graph.ops)):
             from jaxlayout.models import cudnn
 
             with cudnn.pretending("absent"):  # What is inferred must not depend on the device at hand.
                 graph = read(self._trace()[1])
-        return Origins(executed(graph, "cpu"), input_names(self.arrays, self.batch, self.keys))
+        return graph
 
     @functools.cached_property
     def linked(self) -> list[Linked]:

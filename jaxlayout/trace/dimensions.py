@@ -21,7 +21,7 @@ _ELEMENTWISE = """
     stop_gradient sub tan tanh xor zeta sharding_constraint layout_constraint reshard enter leave result
     barrier iota iota_2x32_shape empty empty2 platform_index debug_callback debug_print threefry2x32
     threefry4x32 philox2x32 philox4x32 random_bits random_clone random_fold_in random_gamma random_seed
-    random_split random_unwrap random_wrap
+    random_split random_unwrap random_wrap shift
 """
 _MATRICES = "cholesky eig eigh geqrf householder_product lu qr svd triangular_solve"
 _ALIGNED = {

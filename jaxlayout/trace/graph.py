@@ -10,6 +10,7 @@ A call's body reads its caller's values. Every other crossing is an operation of
 So an analysis reads one flat list, and needs to know nothing of nesting.
 """
 
+import functools
 import math
 import re
 import urllib.parse
@@ -23,6 +24,7 @@ from jax.extend import core
 PARTITIONED = ("custom_partitioning",)
 SEALED = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", *PARTITIONED)
 """Calls that bring their own rules, which an edit to their body would not reach."""
+SHIFT = "shift"
 _CALLS = ("jit", "closed_call")
 _IDENTITIES = ("copy", "stop_gradient", "name", "optimization_barrier", "device_put", "result")
 _MODULE = re.compile(r"module\[([^\]]*)\]")
@@ -66,6 +68,8 @@ class Op:
     scope: str
     loop: Loop | None
     eqn: Any = None
+    source: Any = None
+    """Where in the user's code it is, and under which names."""
     bodies: Sequence[list["Op"]] = ()
     run: Callable[..., Sequence[Any]] | None = None
     """What is evaluated in place of the primitive."""
@@ -102,6 +106,17 @@ def module_scope(paths: Paths) -> Any:
     return jax.named_scope(f"module[{'|'.join(urllib.parse.quote(path) for path in paths)}]")
 
 
+def at_times(times: int, turns: int) -> Any:
+    """A context for a branch in a loop that is taken in only so many of its turns."""
+    return jax.named_scope(f"taken[{times}:{turns}]")
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def shift_rows(array: Any, places: int) -> Any:
+    """`roll` along the first dimension. It is read as one operation, as the compiler reads it."""
+    return jax.numpy.roll(array, places, 0)
+
+
 def modules_in(scope: str) -> list[Paths]:
     return [tuple(map(urllib.parse.unquote, found.split("|"))) for found in _MODULE.findall(scope)]
 
@@ -123,6 +138,23 @@ def every(ops: Iterable[Op]) -> Iterator[Op]:
 def flat(ops: Iterable[Op]) -> list[Op]:
     """Each loop's body once, and every branch."""
     return [op for op in every(ops) if not op.bodies]
+
+
+def free(ops: Iterable[Op], results: Iterable[Value] = ()) -> list[Value]:
+    """What they read and do not make, with those of `results` that they do not make."""
+    inside = list(every(ops))
+    made = {value for op in inside if not op.bodies for value in op.outputs}
+    read = (*(value for op in inside for value in op.inputs), *results)
+    return [value for value in dict.fromkeys(read) if value not in made]
+
+
+def needed(ops: Sequence[Op], results: Iterable[Value], effects: bool = False) -> list[Op]:
+    wanted, kept = set(results), []
+    for op in reversed(ops):
+        if not wanted.isdisjoint(op.outputs) or (effects and op.eqn and op.eqn.effects):
+            wanted.update(op.inputs)
+            kept.append(op)
+    return kept[::-1]
 
 
 def executed(graph: Graph, platform: str | None = None) -> Graph:
@@ -197,6 +229,7 @@ class _Reader:
             op = Op(
                 eqn.primitive.name, list(map(value, eqn.invars)), outputs, eqn.params, scope, self.loop, eqn
             )
+            op.source = eqn.source_info
             self._read_bodies(op)
             self.ops.append(op)
             values.update(zip(eqn.outvars, op.outputs, strict=True))
@@ -213,7 +246,11 @@ class _Reader:
             (going,) = test.body(params["cond_jaxpr"], op.inputs[:tested] + op.inputs[tested + consts :])
             test.edge("result", [going], Value.of(going))
             op.bodies = [test.ops, *op.bodies]
+        elif op.name == "jit" and params["name"] == shift_rows.__name__:
+            op.name = SHIFT
         elif op.name == "cond":
+            if taken := re.search(r"taken\[(\d+):(\d+)\]", str(op.eqn.source_info.name_stack)):
+                op.loop = Loop(op.times * int(taken[1]) // int(taken[2]), op.loop)
             op.bodies = [self._call(op, branch, op.inputs[1:]) for branch in params["branches"]]
         elif op.name in (*_CALLS, *SEALED, "remat2"):
             if op.name == "remat2" and params["differentiated"]:

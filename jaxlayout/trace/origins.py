@@ -6,8 +6,8 @@ import jax
 
 from jaxlayout.layout.groups import GROUPS
 from jaxlayout.trace.dimensions import is_known, labels
-from jaxlayout.trace.graph import Graph, Op, Value, flat
-from jaxlayout.trace.primitives import PRODUCTS, RESHAPE
+from jaxlayout.trace.graph import Graph, Op, Value, flat, needed
+from jaxlayout.trace.primitives import PRODUCTS, REARRANGEMENTS, RESHAPE
 
 _WEIGHTS = tuple(f"{group}/" for group in GROUPS if group != "prng")
 DATA = "inputs/"
@@ -21,7 +21,7 @@ class Origins:
     """
 
     def __init__(self, graph: Graph, names: Sequence[str]) -> None:
-        self.ops, self._names = flat(graph.ops), [*names, DATA]
+        self.ops, self.outputs, self._names = flat(graph.ops), graph.outputs, [*names, DATA]
         # A bit for each input, and a last one for the traced arrays that the function closes over.
         self._bits = {value: 1 << place for place, value in enumerate(graph.inputs)}
         self._bits |= {v: 1 << len(names) for op in self.ops for v in op.inputs if _is_outside_data(v)}
@@ -90,6 +90,14 @@ class Origins:
             for value, names in named[len(op.inputs) :]
             for size, name in zip(value.shape, names, strict=True)
         )
+
+
+def is_unchanged(origins: Origins, value: Value, path: str) -> bool:
+    """Whether it is that stored array, at most rearranged or handed through a loop."""
+    if value not in origins.stored:
+        ops = needed(origins.ops, [value])
+        return origins.of(value) == [path] and all(op.eqn is None or op.name in REARRANGEMENTS for op in ops)
+    return origins.stored[value] == path
 
 
 def input_names(arrays: Iterable[str], batch: Iterable[str], keys: Iterable[str]) -> list[str]:

@@ -39,8 +39,8 @@ def constraining(old: Value, new: Value, sharding: Any, beside: Op | None, name:
         with jax.named_scope(name):
             return [jax.lax.with_sharding_constraint(array, sharding)]
 
-    scope, loop = (beside.scope, beside.loop) if beside else ("", None)
-    return Op(CONSTRAINT, [old], [new], {"sharding": sharding}, scope, loop, run=run)
+    scope, loop, source = (beside.scope, beside.loop, beside.source) if beside else ("", None, None)
+    return Op(CONSTRAINT, [old], [new], {"sharding": sharding}, scope, loop, source=source, run=run)
 
 
 def checkpointed(ops: list[Op], policy: Any = None) -> Op:
@@ -95,11 +95,11 @@ class _Player:
 
     def play(self, ops: list[Op], arrays: _Arrays, results: Sequence[Value]) -> list[Any]:
         for op in ops:
-            if op.eqn is None:
+            if op.source is None:
                 self._play(op, arrays)
                 continue
-            names = source_info_util.current_name_stack() + op.eqn.source_info.name_stack
-            with source_info_util.user_context(op.eqn.source_info.traceback, name_stack=names):
+            names = source_info_util.current_name_stack() + op.source.name_stack
+            with source_info_util.user_context(op.source.traceback, name_stack=names):
                 self._play(op, arrays)
         return arrays.of(results)
 

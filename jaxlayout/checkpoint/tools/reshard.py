@@ -266,11 +266,23 @@ def _resolve(
         and rules.infer
         and (found := {n: r for n, r in old.rules.params.items() if n.startswith(INFERRED)})
     ):
-        rules = replace(rules, infer=Axes(()), params=found | dict(rules.params))  # As the run inferred them.
+        rules = replace(
+            rules,
+            infer=Axes(()),
+            params=found | dict(rules.params),
+            pipeline=rules.pipeline if rules.pipeline.match else old.rules.pipeline,
+        )  # As the run inferred them.
     rules = _excusing(rules, [leaf for path, leaf in leaves.items() if path not in arrays])
     ensemble = old.ensemble if old and member is None else None
+    blocks = (
+        old.stages.blocks if old and old.stages and old.rules.pipeline.match == rules.pipeline.match else None
+    )
     layout = resolve(
-        [v for p, v in leaves.items() if p in needed], rules, planned_sizes(config.mesh), ensemble
+        [v for p, v in leaves.items() if p in needed],
+        rules,
+        planned_sizes(config.mesh),
+        ensemble,
+        blocks=blocks,
     )
     order = [path for path in (old.arrays if old else arrays) if path in arrays]
     return replace(layout, arrays={path: replace(layout.arrays[group + path], path=path) for path in order})

@@ -162,7 +162,8 @@ def _caveats(arrangement: Arrangement, step: TracedStep, traffic: dict[str, dict
 def _memory(arrangement: Arrangement, step: TracedStep, share: Share, buffers: list[Buffer]) -> Memory:
     kinds, items = dict.fromkeys(KINDS, 0), Counter[str]()
     placed = arrangement.layout.arrays
-    arrays = {path: a for path, a in placed.items() if a.memory == "device"}
+    # One program runs on every stage, so each has room for as many blocks as the first holds.
+    arrays = {path: a for path, a in placed.items() if a.memory == "device" and not a.stage}
     for array in arrays.values():
         kind = group_of(array.path).counts_as
         kinds[kind] = kinds.get(kind, 0) + array.shard_bytes
@@ -180,7 +181,9 @@ def _memory(arrangement: Arrangement, step: TracedStep, share: Share, buffers: l
     return Memory(
         kinds,
         items.most_common(5),
-        sum(placed[path].shard_bytes for path in arrangement.blueprint.state.trained),
+        sum(
+            placed[path].shard_bytes for path in arrangement.blueprint.state.trained if not placed[path].stage
+        ),
     )
 
 
@@ -195,6 +198,11 @@ def _traffic(
         kind = "weights" if step.is_weight(work.inputs[0].whole) else "activations"
         size = work.inputs[0].bytes * work.op.times
         size *= {"all-gather": parts(work.among), "all-reduce": 2}.get(work.name, 1)
+        if work.name == "collective-permute":  # All of a device's part goes to the next stage.
+            seconds[kind] += size * network.hop_seconds(work.among)
+            crossing += size * bool(network.crossing(work.among, False))
+            sent[next(iter(work.among)).axis][kind] += size
+            continue
         exchange = work.name == "all-to-all"
         seconds[kind] += size * (network.exchange_seconds if exchange else network.seconds)(work.among)
         crossing += size * network.crossing(work.among, exchange)

@@ -52,6 +52,10 @@ class Network:
         inside = parts(factor for factor in among if factor in self.places)
         return (1 - inside / parts(among)) / (1 if exchange else inside)
 
+    def hop_seconds(self, among: frozenset[Factor]) -> float:
+        """For each byte that every device sends to its neighbour."""
+        return 1 / (self._slow if self.crossing(among, False) else self.hardware.link_bandwidth)
+
     def exchange_seconds(self, among: frozenset[Factor]) -> float:
         """For each byte that a device holds in an all-to-all."""
         near = [factor for factor in among if factor in self.places]

@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from jaxlayout.trace.graph import Loop, Op, Value
+from jaxlayout.trace.graph import SHIFT, Loop, Op, Value
 from jaxlayout.trace.primitives import BROADCAST, CAST, CONSTRAINT, SUMS, VIEWS, op_flops
 from jaxlayout.trace.splits import Factor, Specs, Split, all_factors, parts
 
-COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all")
+COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
 
 
 @dataclass(eq=False, slots=True)
@@ -78,7 +78,10 @@ class _Partitioner:
             ]
             outputs = [_shard(v, split, summed | carried) for v, split in zip(op.outputs, made, strict=True)]
             self.shards.update(zip(op.outputs, outputs, strict=True))
-            self.share.work.append(Work(op.name, inputs, outputs, op, op_flops(op) / pieces))
+            if op.name == SHIFT:
+                self._move("collective-permute", inputs[0], outputs[0], frozenset(needed[0][0]), op)
+            else:
+                self.share.work.append(Work(op.name, inputs, outputs, op, op_flops(op) / pieces))
         return self.share
 
     def _carried(self, op: Op, needed: list[Split]) -> frozenset[Factor]:

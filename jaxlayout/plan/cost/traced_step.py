@@ -27,7 +27,10 @@ class TracedStep:
         program = Program(arrangement, abstract_mesh(arrangement.layout.mesh))
         tree = read(program.trace_step(guarded=False).jaxpr)
         graph = executed(tree, "tpu" if hardware.torus else "cuda")
-        state, batch = dict(sorted(program.abstract_state.items())), program.abstract_batch()
+        state, batch = (
+            dict(sorted(program.packing.shapes(program.abstract_state).items())),
+            program.abstract_batch(),
+        )
         arguments = jax.tree.leaves((state, program.abstract_counter, batch))
         self.specs = Specs(graph, [a.sharding.spec for a in arguments], [a.sharding for a in state.values()])
         self.graph, self.fields = self.specs.graph, len(batch)
@@ -79,7 +82,7 @@ def signature(arrangement: Arrangement) -> Any:
     # Where a `split` lands on a module's output depends on the sizes.
     by_size = any(rule.split or rule.min_size for rule in step.rules.activations.values())
     mesh = tuple(size if by_size else size > 1 for size in layout.mesh.values())
-    return tuple(specs), mesh, repr(step.rules), repr(step.train)
+    return tuple(specs), mesh, layout.stages and layout.stages.count, repr(step.rules), repr(step.train)
 
 
 def outline(shape: Sequence[int]) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from jaxlayout.plan.display import wording
 from jaxlayout.plan.display.table import decided_by, folded_arrays
 from jaxlayout.plan.report import Report
 from jaxlayout.plan.search.ranking import Search
+from jaxlayout.layout.stages import AXIS as STAGE
 from jaxlayout.sizes import format_bytes
 
 
@@ -23,6 +24,8 @@ def render_page(report: Report, overrides: Sequence[str]) -> str:
         "mesh": [[axis, size] for axis, size in layout.mesh.items() if size > 1],
         "arrays": _arrays(layout),
         "memory": [[wording.KINDS.get(g, g), size] for g, size in layout.bytes_per_device().items()],
+        "pipeline": wording.pipeline(report.arrangement),
+        "inferred": [printable(line) for line in report.arrangement.findings],
         "remedies": [wording.remedy(remedy) for remedy in report.remedies],
         "search": report.search and _search(report.search),
         "compiled": compiled
@@ -50,7 +53,11 @@ def _arrays(layout: Layout) -> list[dict[str, Any]]:
                 "path": printable(label),
                 "shape": array.shape,
                 "dtype": array.dtype,
-                "axes": [[axis for axis in axes if layout.mesh[axis] > 1] for axes in array.spec],
+                "axes": [
+                    [STAGE] if dim == array.layer_dim else [axis for axis in axes if layout.mesh[axis] > 1]
+                    for dim, axes in enumerate(array.spec)
+                ],
+                "stage": array.stage,
                 "spec": format_spec(array.spec),
                 "shard": array.shard_shape,
                 "bytes": array.shard_bytes * len(paths),

@@ -12,6 +12,7 @@ from jaxlayout.errors import listed, printable
 from jaxlayout.layout.folding import fold
 from jaxlayout.layout.mistakes import Mistakes
 from jaxlayout.layout.record import Layout, Placement, format_spec
+from jaxlayout.plan.display import wording
 from jaxlayout.sizes import format_bytes
 from jaxlayout.step.placement import Arrangement
 
@@ -26,6 +27,9 @@ def print_layout(arrangement: Arrangement) -> None:
     ]
     print_table(["input", "shape", "spec", "shard", "rule"], inputs)
     print_table(["module", "output", "spec", "rule", "remat"], _module_rows(arrangement))
+    if staged := wording.pipeline(arrangement):
+        print_table(["stage", "blocks", "state on a device"], staged[1])
+        print(staged[0])
     if arrangement.findings:
         print(printable(f"Inferred from the traced model:\n{listed(arrangement.findings)}"))
     for memory, place in (("device", "on each device"), ("pinned_host", "in host memory, for each device")):
@@ -50,7 +54,9 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 def folded_arrays(layout: Layout) -> list[tuple[str, list[str]]]:
     """A label and the paths of each set of layers whose arrays are placed alike."""
-    likeness = {path: (a.shape, a.dtype, a.spec, a.memory, a.rule) for path, a in layout.arrays.items()}
+    likeness = {
+        path: (a.shape, a.dtype, a.spec, a.memory, a.rule, a.stage) for path, a in layout.arrays.items()
+    }
     groups = list(dict.fromkeys(array.group for array in layout.arrays.values()))
     return sorted(fold(likeness).items(), key=lambda item: groups.index(item[0].partition("/")[0]))
 
@@ -58,6 +64,7 @@ def folded_arrays(layout: Layout) -> list[tuple[str, list[str]]]:
 def decided_by(array: Placement) -> str:
     remarks = [
         array.note,
+        None if array.stage is None else f"stage {array.stage}",
         None if array.memory == "device" else array.memory,
         *(f"also {a}" for a in array.aliases[:2]),
     ]

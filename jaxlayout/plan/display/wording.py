@@ -2,11 +2,14 @@
 
 import shlex
 
+from jaxlayout.errors import printable
+from jaxlayout.layout.folding import fold
 from jaxlayout.plan.compiler.compiled import Compiled
 from jaxlayout.plan.cost.estimate import Estimate
 from jaxlayout.plan.search.advice import Remedy
 from jaxlayout.plan.search.ranking import Candidate, Search
 from jaxlayout.sizes import format_bytes
+from jaxlayout.step.placement import Arrangement
 
 KINDS = {
     "params": "parameters",
@@ -23,6 +26,30 @@ def format_seconds(seconds: float) -> str:
         if seconds >= size:
             return f"{seconds / size:.0f} {unit}" if seconds >= 100 * size else f"{seconds / size:.3g} {unit}"
     return f"{seconds * 1e6:.3g} us" if seconds else "0"
+
+
+def pipeline(arrangement: Arrangement) -> tuple[str, list[list[str]]] | None:
+    """A sentence, and for each stage its number, its blocks and the state on one of its devices."""
+    layout, count = arrangement.layout, arrangement.step.train.accumulate
+    if not (stages := layout.stages):
+        return None
+    rows = []
+    for stage in range(stages.count):
+        names = [
+            f"layer_{k}" if stages.blocks.stacked else stages.blocks.paths[k] for k in stages.held(stage)
+        ]
+        held = ", ".join(fold(dict.fromkeys(names, 0))).replace(
+            "layer_", f"{stages.blocks.paths[0]}, layer ", stages.blocks.stacked
+        )
+        rows.append(
+            [
+                str(stage),
+                printable(held or "none"),
+                format_bytes(sum(layout.bytes_per_device(stage=stage).values())),
+            ]
+        )
+    bubble = stages.bubble(count)
+    return f"Pipeline: {stages.count} stages and {count} micro-batches, with a bubble of {bubble:.0%}.", rows
 
 
 def verdict(estimate: Estimate) -> str:
@@ -121,8 +148,9 @@ def search_notes(search: Search) -> list[str]:
     notes = [f"Of {counts.total()} layouts, {listed}."]
     if best and best.choice.accumulate:
         notes.append(
-            "Nothing fits without more accumulation, which can change the run: each micro-batch has its own "
-            "dropout keys and batch statistics."
+            f"{'Stages need' if best.arrangement.layout.stages else 'Nothing fits without'} more "
+            "accumulation, which can change the run: each micro-batch has its own dropout keys and batch "
+            "statistics."
         )
     if best and best.estimate.verdict == "tight":
         notes.append("None fits with room for the estimate's error. Confirm with --compile.")

@@ -10,6 +10,7 @@ from typing import Any
 from jaxlayout.config.recipes import options
 from jaxlayout.config.schema import LayoutConfig
 from jaxlayout.errors import UserError
+from jaxlayout.layout.stages import AXIS as STAGE
 from jaxlayout.plan.cost.estimate import Estimate, Memory
 from jaxlayout.plan.cost.network import Network
 from jaxlayout.plan.search.trials import DOTS, FULL, NONE, Choice, Trials
@@ -64,7 +65,11 @@ class Search:
         for accumulate in _divisors(train.batch_size):
             enough = any(c.estimate.verdict == "fits" or not c.choice.accumulate for c in found)
             if not enough and accumulate > train.accumulate:
-                hopeful = [choice for choice, memory in sized if self._could_fit(memory, accumulate)]
+                hopeful = [
+                    choice
+                    for choice, memory in sized
+                    if not choice.accumulate and self._could_fit(memory, accumulate)
+                ]
                 found += self._try([replace(choice, accumulate=accumulate) for choice in hopeful])
         # Less remat is faster but larger, so it is tried only on the best of what fits with the most.
         best = sorted(found, key=lambda c: (c.rank[0], c.estimate.memory.peak))[: _REFINED if saving else 0]
@@ -100,8 +105,15 @@ class Search:
                 for sizes in _factorings(self.trials.hardware.devices, len(axes)):
                     mesh = dict.fromkeys(config.mesh.axes, 1) | dict(zip(axes, sizes, strict=True))
                     if all(mesh[axis] % factor == 0 for axis, factor in config.mesh.dcn.items()):
-                        choices.append(Choice(mesh, preset))
+                        choices.append(Choice(mesh, preset, accumulate=self._micro_batches(mesh, rules)))
         return sorted(choices, key=lambda choice: sum(size > 1 for size in choice.mesh.values()))
+
+    def _micro_batches(self, mesh: dict[str, int], rules: LayoutConfig) -> int | None:
+        """For stages, where the config has fewer than one each: up to eight each, as the batch allows."""
+        train, stages = self.trials.config.train, mesh.get(STAGE, 1)
+        rows = train.batch_size // math.prod(mesh.get(axis, 1) for axis in set(rules.batch))
+        most = max((count for count in _divisors(rows) if count <= 8 * stages), default=1)
+        return most if train.accumulate < stages <= most else None
 
     def _distinct(self, choices: Sequence[Choice]) -> Iterator[Choice]:
         """Those that divide, keep tensor axes on fast links, hold the state, and differ from the rest."""
@@ -118,14 +130,19 @@ class Search:
             layout, inputs = arrangement.layout, arrangement.inputs.values()
             data_axes = {axis for field in inputs for axes in field.spec for axis in axes}
             model_axes = {axis for array in layout.arrays.values() for axes in array.spec for axis in axes}
+            model_axes |= {STAGE} if layout.stages else set()
             others = [axis for axis, size in choice.mesh.items() if size > 1 and axis not in data_axes]
             network = Network(hardware, choice.mesh, dcn)
-            key = tuple(array.shard_shape for array in (*layout.arrays.values(), *inputs))
+            key = tuple((array.shard_shape, array.stage) for array in (*layout.arrays.values(), *inputs))
             # An axis that splits only the batch is `data` by another name.
             idle = {a for a in arrangement.step.batch_axes[1:] if choice.mesh[a] > 1} - model_axes - set(dcn)
             if key in seen or idle or not model_axes.issuperset(others):
                 continue
-            if not all(network.is_fast(axis) for axis in others if axis not in (layout.ensemble or ())):
+            if not all(
+                network.is_fast(axis)
+                for axis in others
+                if axis not in (*(layout.ensemble or ()), layout.stages and STAGE)
+            ):
                 self.counts["slow"] += 1
                 continue
             seen.add(key)
@@ -186,7 +203,12 @@ def _different(ranked: list[Candidate]) -> list[Candidate]:
 
 
 def _named_axes(rules: LayoutConfig) -> set[str]:
-    named = {*rules.batch, *rules.infer, *(axis for axes in rules.logical.values() for axis in axes)}
+    named = {
+        *rules.batch,
+        *rules.infer,
+        *[STAGE] * bool(rules.pipeline.match),
+        *(axis for axes in rules.logical.values() for axis in axes),
+    }
     for section in (rules.params, rules.optimizer, rules.inputs):
         for rule in section.values():
             named.update(rule.split or (), *(entry for entry in rule.spec or () if isinstance(entry, tuple)))

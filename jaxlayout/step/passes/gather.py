@@ -90,7 +90,13 @@ class _Shards:
         if view := self.views.get(value):
             source = self.gathered(view.inputs[0], use, steps)
             steps.append(
-                replace(view, inputs=[source], outputs=list(map(Value.of, view.outputs)), loop=use.loop)
+                replace(
+                    view,
+                    inputs=[source],
+                    outputs=list(map(Value.of, view.outputs)),
+                    loop=use.loop,
+                    source=use.source,
+                )
             )
             return steps[-1].outputs[view.outputs.index(value)]
         # Transposed, the first constraint puts the gradient into the weight's own shards.

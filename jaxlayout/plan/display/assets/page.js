@@ -133,7 +133,10 @@ function pick(number) {
   const blocks = product(counts);
   const split = counts.flatMap((count, dim) => (count > 1 ? [dim] : []));
   const columns = split.length > 1 || split[0] === counts.length - 1 ? counts[split.at(-1)] : 1;
-  const held = Array.from({ length: Math.min(devices, MAX_CELLS) }, (_, device) => blockOf(device, array));
+  const held = Array.from({ length: Math.min(devices, MAX_CELLS) }, (_, device) =>
+    array.stage === null || placeOf(device).get("stage") === array.stage ? blockOf(device, array) : -1,
+  );
+  const copies = devices / blocks / (array.stage === null ? 1 : sizes.get("stage"));
 
   // Hue runs along the longer side of the array's grid, and lightness along the shorter.
   function cell(block, label) {
@@ -151,13 +154,15 @@ function pick(number) {
     const where = plan.mesh.map(([axis]) => `${axis} ${place.get(axis)}`).join(", ");
     const range = indexOf(device, array).map((index, dim) => `${index * array.shard[dim]}:${(index + 1) * array.shard[dim]}`);
     const others = held.flatMap((own, other) => (own === block && other !== device ? [other] : []));
-    const replicas = devices / blocks - 1;
+    const replicas = copies - 1;
     const also = replicas ? `Replicas on ${others.slice(0, 12).join(", ")}${replicas > 12 ? `, … (${replicas} in all)` : ""}.` : "No replica.";
     byId("holder").textContent = `Device ${device}${where && ` (${where})`} holds [${range.join(", ")}]. ${also}`;
   }
 
   grid("mesh", devices, meshColumns(), (device) => {
-    const node = cell(held[device], devices <= 256 ? String(device) : "");
+    const label = devices <= 256 ? String(device) : "";
+    if (held[device] < 0) return make("div", "cell", label);
+    const node = cell(held[device], label);
     node.onpointerenter = node.onclick = () => focus(held[device], device);
     return node;
   });
@@ -169,7 +174,6 @@ function pick(number) {
   const fastest = plan.mesh.length > 1 ? `; ${plan.mesh.at(-1)[0]} runs fastest` : "";
   const cut = devices > MAX_CELLS ? `the first ${MAX_CELLS} of ` : "";
   byId("mesh-caption").textContent = `Mesh: ${cut}${devices} device${devices > 1 ? "s" : ""}, coloured by block${fastest}`;
-  const copies = devices / blocks;
   byId("array-caption").textContent =
     `${shapeText(array.shape)} as ${array.spec}: ${blocks} block${blocks > 1 ? "s" : ""}, ${copies} cop${copies > 1 ? "ies" : "y"}`;
   byId("picker").value = number;
@@ -199,6 +203,8 @@ const meshText = plan.mesh.map(([axis, size]) => `${axis} = ${size}`).join(" × 
 byId("summary").textContent = [plan.hardware, `${devices} device${devices > 1 ? "s" : ""}`, meshText].filter(Boolean).join(" · ");
 showMemory();
 if (plan.verdict) showCosts();
+if (plan.pipeline) fill("pipeline", make("p", "", plan.pipeline[0]), table(["stage", "blocks", "state on a device"], plan.pipeline[1]));
+if (plan.inferred.length) fill("inferred", ...plan.inferred.map((line) => make("p", "", line)));
 if (plan.search) showSearch(plan.search);
 if (plan.compiled) showCompiled(plan.compiled);
 plan.arrays.forEach((array, number) => byId("picker").add(new Option(array.path, number)));

@@ -1,0 +1,54 @@
+"""Keys that are equal for operations which compute the same, and for constants of the same value."""
+
+import contextlib
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from jaxlayout.trace.graph import SEALED, Op, Value
+from jaxlayout.trace.replay import bind
+
+
+def constant_key(value: Value) -> Hashable:
+    """Any other value is its own key."""
+    if value.constant is None:
+        return value
+    if isinstance(value.constant, jax.core.Tracer) or jax.dtypes.issubdtype(value.dtype, jax.dtypes.extended):
+        return id(value.constant)
+    return value.shape, value.dtype, np.asarray(value.constant).tobytes()
+
+
+def op_key(op: Op) -> Hashable:
+    """Leaves out its operands, and the bodies that are read as operations of their own."""
+    is_read = bool(op.bodies) and op.name not in SEALED
+    params = ((name, _param_key(param, is_read)) for name, param in op.params.items())
+    return op.name, tuple(params), _derivative(op) if op.name in SEALED else None
+
+
+def whole_key(op: Op) -> Hashable:
+    return op.name, tuple((name, _param_key(param, False)) for name, param in op.params.items())
+
+
+def _param_key(param: Any, is_read: bool) -> Hashable:
+    if isinstance(param, core.Jaxpr | core.ClosedJaxpr):
+        consts = (constant_key(Value.of(jax.typeof(c), c)) for c in getattr(param, "consts", ()))
+        return None if is_read else (str(param), *consts)
+    if isinstance(param, tuple):
+        return tuple(_param_key(item, is_read) for item in param)
+    # Each call wraps a custom rule anew. `_derivative` compares what it does.
+    return None if callable(param) or hasattr(param, "call_wrapped") else repr(param)
+
+
+def _derivative(op: Op) -> str | None:
+    def pulled_back(*operands: Any) -> Any:
+        results, pull = jax.vjp(
+            lambda *operands: [r for r in bind(op, operands) if r.dtype.kind != "b"], *operands
+        )
+        return pull(results)
+
+    with contextlib.suppress(Exception):  # It has none.
+        return str(jax.make_jaxpr(pulled_back)(*(jax.ShapeDtypeStruct(v.shape, v.dtype) for v in op.inputs)))
+    return None
