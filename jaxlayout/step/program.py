@@ -86,17 +86,24 @@ class Program:
     def compile_evaluation(self, rows: int, held: Collection[str] = ()) -> jax.stages.Compiled:
         return self.compile(self.trace_evaluation(rows, held))
 
-    def compile_weights(self, held: Collection[str], donate: bool = False) -> jax.stages.Compiled:
+    def compile_weights(self, held: Collection[str], donate: bool = False) -> Callable[..., Arrays]:
         """`(state, member) ->` a copy of the arrays that the loss is given for evaluation."""
         paths = [leaf.path for leaf in self.blueprint.task.model.adapter.leaves]
 
-        def weights(state: Arrays, member: jax.Array) -> Arrays:
+        def weights(state: Arrays, member: jax.Array) -> list[jax.Array]:
             arrays = self._weights(state, member)
-            return {path: arrays[path] for path in paths}
+            return [arrays[path] for path in paths]  # A list, since a dict would go back to its stages.
 
-        outputs = {path: sharding(self.mesh, self.arrangement.member_spec(path)) for path in paths}
+        outputs = [
+            sharding(self.mesh, self.packing.spread(path)[len(self.blueprint.state.members) :])
+            for path in paths
+        ]
         state = {path: self.abstract_state[path] for path in held}
-        return self.compile(self._trace(weights, outputs, state, self.abstract_counter, donate=(0,) * donate))
+        traced = self._trace(
+            weights, outputs, state, self.abstract_counter, donate=(0,) * donate, in_order=True
+        )
+        compiled = self.compile(traced)
+        return lambda *arguments: dict(zip(paths, compiled(*arguments), strict=True))
 
     def compile_prediction(self, function: Callable[[Any, Arrays], Any], rows: int) -> jax.stages.Compiled:
         """`(state, member, place of the first row, batch) -> function(model, batch)`, replicated."""
@@ -111,7 +118,7 @@ class Program:
 
         counter = self.abstract_counter
         arguments = (self.abstract_state, counter, counter, self.abstract_batch(rows))
-        return self.compile(self._trace(predict, self.replicated, *arguments))
+        return self.compile(self._trace(predict, self.replicated, *arguments, in_order=True))
 
     def compile_gradient(self) -> jax.stages.Compiled:
         """`(state, updates done, batch) -> (gradients, loss)`, as the step computes them."""

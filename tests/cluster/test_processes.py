@@ -8,12 +8,15 @@ import pytest
 
 from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.tools.verify import verify
+from jaxlayout.cli.main import main
 from tests import runs
 from tests.cluster.launch import RECIPE, TRAIN, Job, free_port, keys
 from tests.run import probes
 from tests.run.conftest import RUN
 
 TENSOR = '+layout.params.up={match: "**/up/kernel", spec: [fsdp, tensor]}'
+STAGED = ("model.layers=3", "model.width=8", "+optimizer.momentum=0.5", "train.accumulate=2")
+STAGES = ("layout.pipeline.match=blocks/*", "mesh.axes.stage=2", "+mesh.dcn.stage=2")
 FINETUNE = (
     "+recipe=finetune",
     "model.name=llama",
@@ -55,6 +58,7 @@ def pair(tmp_path_factory):
         # dcn puts the innermost axis across the processes, where it would otherwise stay within each.
         [*recording("shared"), "mesh.axes.tensor=2", "+mesh.dcn.tensor=2", TENSOR, "run_dir=tensor"],
         [*FINETUNE, "run_dir=hub"],
+        *([RECIPE, *STAGED, *STAGES, f"train.steps={steps}", "run_dir=staged"] for steps in (1, 2)),
         [RECIPE, probes.data("spoilt_on_process_1"), "model.layers=1", "train.steps=99", "run_dir=spoilt"],
     ]
     with Job.of(2, "-m", "tests.cluster.several", json.dumps(commands), cwd=root) as job:
@@ -77,6 +81,12 @@ def test_the_run_is_one_device_s(pair, assert_undisturbed):
             "layout.json",
             "metrics.jsonl",
         }
+
+
+def test_a_process_that_holds_a_whole_stage_saves_and_restores_it(pair, tmp_path):
+    wanted = runs.run(tmp_path, *STAGED, "train.steps=2")
+    assert runs.losses(runs.metrics(pair[0] / "staged")) == pytest.approx(runs.losses(wanted), rel=1e-5)
+    assert main(["diff", str(tmp_path), str(pair[0] / "staged"), "--atol", "1e-6"]) == 0
 
 
 def test_each_process_reads_what_its_devices_hold(pair):

@@ -6,6 +6,7 @@ import json
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -113,13 +114,14 @@ def test_an_optimizer_notices_no_stacking_and_none_of_its_state_travels(optimize
 def test_a_run_goes_on_with_other_stages_or_none(model, tmp_path):
     common = [*model, "model.layers=5", "model.dropout=0.1", "+optimizer.momentum=0.9", "train.accumulate=4"]
     common += ["data.eval_examples=6", "train.eval_every=1", "checkpoint.keep=null"]
-    for steps, layout in enumerate(
-        [mesh(stage=4), [*mesh(stage=2, fsdp=2), "layout.pipeline.chunks=2"], []], 1
-    ):
+    chunked = [*mesh(stage=2, fsdp=2), "layout.pipeline.chunks=2"]
+    for steps, layout in enumerate([mesh(stage=4), chunked, []], 1):
         lines = run(tmp_path / "staged", *common, *layout, f"train.steps={steps}")
     wanted = run(tmp_path / "one", *common, "train.steps=3")
     for name in ("loss", "eval_loss"):
         assert [line[name] for line in lines] == pytest.approx([line[name] for line in wanted], rel=1e-5)
+    loaded = (jaxlayout.load(tmp_path / "staged", REGRESSION, [*common, *own]) for own in (chunked, []))
+    jax.tree.map(np.testing.assert_array_equal, *(nnx.state(model, nnx.Param) for model in loaded))
     jaxlayout.reshard(tmp_path / "one", tmp_path / "cut", ["mesh.axes.stage=4"])
     whole, cut = (jaxlayout.inspect(tmp_path / name)["bytes_per_device"] for name in ("one", "cut"))
     assert cut["params"] == pytest.approx(whole["params"] * 2 / 5, rel=0.05)

@@ -30,29 +30,36 @@ class Collective:
         return self.count * sum(size for _, size in self.arrays)
 
 
-def collectives(text: str, mesh: Mapping[str, int]) -> list[Collective]:
+def instructions(text: str) -> Iterator[tuple[str, str, int]]:
+    """Each line that runs in a step, its computation's name, and how often it runs."""
     bodies, entry = {}, ""
     for found in _COMPUTATION.finditer(text):
         bodies[found[2]] = found[3].splitlines()
         entry = found[2] if found[1] else entry
-    chains: set[tuple[str, ...]] = set()
 
-    def walk(name: str, times: int) -> Iterator[Collective]:
+    def walk(name: str, times: int) -> Iterator[tuple[str, str, int]]:
         for line in bodies.get(name, ()):
-            if found := _COLLECTIVE.search(line):
-                # A TPU spreads one collective over a chain of fusions, each of which repeats the instruction.
-                chain = re.search(r'channel_id=(\d+).*chain_id="(\d+)"', line)
-                if not chain or chain.groups() not in chains:
-                    chains.update([chain.groups()] if chain else [])
-                    yield _read(line, found, name, times, mesh)
-                continue
+            yield line, name, times
             repeats = _trips(line, bodies) if " while(" in line else 1
             branches = re.search(r"branch_computations=\{([^}]*)\}", line)
             for called in _CALLED.findall(line) + re.findall(r"%([\w.-]+)", branches[1] if branches else ""):
                 if not re.search(r" async-(done|update)\(", line):
                     yield from walk(called, times * repeats)
 
-    return [collective for collective in walk(entry, 1) if collective.axes]
+    return walk(entry, 1)
+
+
+def collectives(text: str, mesh: Mapping[str, int]) -> list[Collective]:
+    chains: set[tuple[str, ...]] = set()
+    listed = []
+    for line, computation, times in instructions(text):
+        if found := _COLLECTIVE.search(line):
+            # A TPU spreads one collective over a chain of fusions, each of which repeats the instruction.
+            chain = re.search(r'channel_id=(\d+).*chain_id="(\d+)"', line)
+            if not chain or chain.groups() not in chains:
+                chains.update([chain.groups()] if chain else [])
+                listed.append(_read(line, found, computation, times, mesh))
+    return [collective for collective in listed if collective.axes]
 
 
 def _read(line: str, found: re.Match, computation: str, times: int, mesh: Mapping[str, int]) -> Collective:

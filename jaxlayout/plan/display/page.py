@@ -8,12 +8,12 @@ from typing import Any
 
 from jaxlayout.errors import printable
 from jaxlayout.layout.record import Layout, format_spec
+from jaxlayout.layout.stages import AXIS as STAGE
 from jaxlayout.plan.cost.estimate import Estimate
 from jaxlayout.plan.display import wording
 from jaxlayout.plan.display.table import decided_by, folded_arrays
 from jaxlayout.plan.report import Report
 from jaxlayout.plan.search.ranking import Search
-from jaxlayout.layout.stages import AXIS as STAGE
 from jaxlayout.sizes import format_bytes
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from jaxlayout.layout.record import Layout, ways
+from jaxlayout.layout.record import Layout, Spec, ways
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.layout.stages import AXIS
 from jaxlayout.step.stages.rows import Row, by_stage, on_rows, stack_of, whole
@@ -42,16 +42,22 @@ class Packing:
         """For each packed array's name, the path that each stage holds in it."""
 
     def sharding(self, path: str, memory: str | None = None) -> NamedSharding:
-        """Of the array as the model has it. A padded stack has the axis on any dimension that it divides."""
-        array, mesh, spec = self._arrays[path], self._mesh, list(self._arrays[path].spec)
+        """Of the array as the model has it."""
+        array, mesh = self._arrays[path], self._mesh
         if array.stage is not None and isinstance(mesh, Mesh):
             devices = mesh.devices.take([array.stage], mesh.axis_names.index(AXIS))
             mesh = Mesh(devices, mesh.axis_names, axis_types=mesh.axis_types)
-        for dim, size in enumerate(array.shape) if path in self._padded else ():
-            if size % ways((*spec[dim], AXIS), mesh.shape) == 0:
-                spec[dim] += (AXIS,)
-                break
-        return sharding(mesh, tuple(spec), memory or array.memory)
+        return sharding(
+            mesh, self.spread(path) if path in self._padded else array.spec, memory or array.memory
+        )
+
+    def spread(self, path: str) -> Spec:
+        """A spec on the whole mesh: the stages share a block's array by a dimension that they divide."""
+        array = self._arrays[path]
+        for dim, size in enumerate(array.shape) if path in self._slot or path in self._padded else ():
+            if size % ways((*array.spec[dim], AXIS), self._mesh.shape) == 0:
+                return (*array.spec[:dim], (*array.spec[dim], AXIS), *array.spec[dim + 1 :])
+        return array.spec
 
     def shardings(self, tree: Any) -> Any:
         return self._over(tree, lambda name, _: self._packed_sharding(name))
