@@ -98,7 +98,8 @@ def stages():
         packets = sent(program, text, "stage") / micro_batches / (32 * 128 * 4)
         print(
             f"M={micro_batches} {layout}: state {held / of:.3f}, arithmetic {arithmetic(text) / ideal:.2f}, "
-            f"{packets:.1f} activations along stage for each micro-batch, {seconds:.0f} s to trace and compile",
+            f"{packets:.1f} activations along stage for each micro-batch, "
+            f"{seconds:.0f} s to trace and compile",
             flush=True,
         )
 

@@ -5,6 +5,7 @@ import json
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 from hypothesis import given
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 import jaxlayout
 from jaxlayout.cli.main import main
 from jaxlayout.errors import UserError
+from jaxlayout.layout.paths import map_with_path
 from jaxlayout.layout.stages import Blocks, Stages
 from jaxlayout.plan.compiler.hlo import collectives
 from tests.adapters.test_contract import needs_equinox, sample
@@ -92,16 +94,21 @@ def along_stage(built):
     return [collective for collective in found if "stage" in collective.axes]
 
 
-@pytest.mark.parametrize("optimizer", ["lamb", "adafactor", "contrib.muon"])
-def test_an_optimizer_notices_no_stacking_and_none_of_its_state_travels(optimizer, tmp_path):
-    model = [
-        f"optimizer._target_=optax.{optimizer}",
-        "optimizer.learning_rate=0.01",
-        "model.layers=3",
-        "train.steps=2",
-    ]
+def whole_array_optimizers(learning_rate):
+    each = {
+        "up/kernel": optax.contrib.muon(learning_rate),
+        "down/kernel": optax.adafactor(learning_rate, min_dim_size_to_factor=8),
+        "up/bias": optax.lamb(learning_rate),
+        "down/bias": optax.lamb(learning_rate),
+    }
+    return optax.partition(
+        each, lambda params: map_with_path(lambda path, _: path[len("blocks/0/") :], params)
+    )
+
+
+def test_an_optimizer_notices_no_stacking_and_none_of_its_state_travels(tmp_path):
+    model = [f"optimizer._target_={__name__}.whole_array_optimizers", "model.layers=3", "train.steps=2"]
     model += ["train.clip_norm=0.1", "train.accumulate=2", "data.length=1", "train.batch_size=4"]
-    model += ["+optimizer.min_dim_size_to_factor=8"] * (optimizer == "adafactor")
     run(tmp_path / "one", *model)
     run(tmp_path / "staged", *model, LISTED, *mesh(stage=2))
     assert main(["diff", str(tmp_path / "one"), str(tmp_path / "staged"), "--atol", "1e-5"]) == 0
@@ -109,9 +116,11 @@ def test_an_optimizer_notices_no_stacking_and_none_of_its_state_travels(optimize
     assert largest <= 2 * 32 * 4, "a micro-batch's activations"
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("model", [[LISTED], [*sample("nnx"), "layout=auto"]], ids=["list", "scan"])
-def test_a_run_goes_on_with_other_stages_or_none(model, tmp_path):
+@pytest.mark.parametrize(
+    ("model", "block"), [([LISTED], 8352), ([*sample("nnx"), "layout=auto"], 8192)], ids=["list", "scan"]
+)
+def test_a_run_goes_on_with_other_stages_or_none(model, block, tmp_path):
+    """`block` is the number of a block's parameters."""
     common = [*model, "model.layers=5", "model.dropout=0.1", "+optimizer.momentum=0.9", "train.accumulate=4"]
     common += ["data.eval_examples=6", "train.eval_every=1", "checkpoint.keep=null"]
     chunked = [*mesh(stage=2, fsdp=2), "layout.pipeline.chunks=2"]
@@ -124,7 +133,7 @@ def test_a_run_goes_on_with_other_stages_or_none(model, tmp_path):
     jax.tree.map(np.testing.assert_array_equal, *(nnx.state(model, nnx.Param) for model in loaded))
     jaxlayout.reshard(tmp_path / "one", tmp_path / "cut", ["mesh.axes.stage=4"])
     whole, cut = (jaxlayout.inspect(tmp_path / name)["bytes_per_device"] for name in ("one", "cut"))
-    assert cut["params"] == pytest.approx(whole["params"] * 2 / 5, rel=0.05)
+    assert (whole["params"] - cut["params"]) == 3 * 4 * block
     assert main(["diff", str(tmp_path / "one"), str(tmp_path / "cut")]) == 0
 
 

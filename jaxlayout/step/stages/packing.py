@@ -120,13 +120,11 @@ class Packing:
             return _jitted(self._with_padding, packed)(name, views[0], True)
         first = next(view for view in views if view is not None)
         held = {s.device: s.data for view in views if view is not None for s in view.addressable_shards}
-        blank = np.zeros(first.sharding.shard_shape(first.shape), first.dtype)
-        shards = [
-            held[d]
-            if d in held
-            else jax.device_put(blank, jax.sharding.SingleDeviceSharding(d, memory_kind=packed.memory_kind))
-            for d in packed.addressable_devices
-        ]
+        if len(held) < len(packed.addressable_devices):  # Some stages have nothing in this slot.
+            blank = np.zeros(first.sharding.shard_shape(first.shape), first.dtype)
+            empty = jax.make_array_from_callback(self._packed_shape(name), packed, lambda _: blank)
+            held = {shard.device: shard.data for shard in empty.addressable_shards} | held
+        shards = list(held.values())
         return jax.make_array_from_single_device_arrays(self._packed_shape(name), packed, shards)
 
     def _unpadded(self, path: str, array: jax.Array, in_order: bool) -> jax.Array:
