@@ -39,7 +39,7 @@ def test_the_base_config_and_the_schema_have_the_same_defaults():
     for field in dataclasses.fields(Config):
         if field.name not in ("mesh", "layout", "prng"):
             assert getattr(base, field.name) == getattr(schema, field.name)
-    assert base.mesh.axes == {"data": -1, "fsdp": 1, "expert": 1, "context": 1, "tensor": 1}
+    assert base.mesh.axes == {"stage": 1, "data": -1, "fsdp": 1, "expert": 1, "context": 1, "tensor": 1}
     assert base.layout.batch == schema.layout.batch and base.model is None
 
 

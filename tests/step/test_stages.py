@@ -64,6 +64,11 @@ def styled(style):
             id="Linen scan",
         ),
         pytest.param(
+            ["+train.lora={match:**/kernel,rank:2,alpha:2}", "model.width=8", "train.accumulate=2"],
+            [LISTED, *mesh(stage=2)],
+            id="LoRA",
+        ),
+        pytest.param(
             [*sample("equinox"), "model.layers=3"],
             ["layout=auto", *mesh(stage=2)],
             id="Equinox scan",

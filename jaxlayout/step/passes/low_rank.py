@@ -121,7 +121,9 @@ class _Editor:
 
         params = {"path": change.path, "for": use.name if use else "the loss's result"}
         whole = Value.of(value)
-        steps.append(Op(_MERGE, [value, *change.inputs], [whole], params, "", None, use and use.eqn, run=run))
+        steps.append(
+            Op(_MERGE, [value, *change.inputs], [whole], params, "", None, source=use and use.source, run=run)
+        )
         return whole
 
     def _crosses(self, op: Op, around: tuple[Op, ...]) -> bool:
