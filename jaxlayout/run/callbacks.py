@@ -4,10 +4,11 @@ import functools
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays
@@ -121,7 +122,7 @@ class Callback(Watcher):
         predict = functools.partial(self._evaluation.predict, state, member or 0)
         with filesystem.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-        with jax.set_mesh(program.mesh), task.switches(program.mesh.abstract_mesh):
+        with jax.set_mesh(cast(Mesh, program.mesh)), task.switches(program.mesh.abstract_mesh):
             keys = self._keys(roots, program.counter(step), member)
             model = task.model.adapter.assemble(arrays, keys)
             offered = {"predict": predict} if self._predicts else {}

@@ -1,4 +1,5 @@
 import shutil
+import signal
 
 import jax
 import numpy as np
@@ -8,8 +9,11 @@ from flax import nnx
 import jaxlayout
 from jaxlayout.checkpoint import folder as saved
 from jaxlayout.checkpoint.format.reader import open_checkpoint
+from jaxlayout.config.compose import load_config
 from jaxlayout.errors import UserError
+from jaxlayout.run.driver import train
 from jaxlayout.run.media import interpret
+from jaxlayout.run.stopping import Stop, Stopped
 from tests import runs
 from tests.cluster.launch import TRAIN, Job
 from tests.samples import regression
@@ -80,6 +84,15 @@ def test_an_exception_loses_no_step_and_a_resume_on_another_mesh_makes_up_for_it
         failing.clear()
     same(runs.run(tmp_path, *RUN, LOOK), calm[1])
     failing.add(5)
+    same(runs.run(tmp_path, *RUN, LOOK), calm[1])
+
+
+def test_a_signal_puts_a_call_off_until_the_resume(calm, tmp_path):
+    stop = Stop()
+    stop.request(signal.SIGTERM, lambda _: 2)  # Past the gates before the run and after step 1.
+    with pytest.raises(Stopped):
+        train(load_config(runs.REGRESSION, [*RUN, LOOK, f"run_dir={tmp_path}"]), stop)
+    assert saved.steps(tmp_path) == [2] and "look_loss" not in runs.metrics(tmp_path)[-1]
     same(runs.run(tmp_path, *RUN, LOOK), calm[1])
 
 
