@@ -52,7 +52,7 @@ def longer_on_process_1(split, examples, **sizes):
 def numbered_by_process(split, **sizes):
     source = Items(regression.data(split, **sizes), lambda index: None)
     source.numbering = f"commit-{jax.process_index()}"
-    return source
+    return source if split == "train" else None
 
 
 def hooked(split, **sizes):
