@@ -73,12 +73,15 @@ def test_each_notation_for_groups(groups, axes):
     assert (found.axes, found.bytes) == (axes, 30)
 
 
-def test_rules_at_odds_give_readable_findings_and_the_offered_rule_helps(capfd):
+def test_rules_at_odds_give_readable_findings_and_the_offered_rule_helps(capfd, monkeypatch):
+    # The guard's constraints would give the compiler a way between these specs.
+    monkeypatch.setattr("jaxlayout.step.program.needs_guard", lambda _: False)
     jax.config.update("jax_enable_compilation_cache", False)  # A cached program brings no warnings.
     try:
         involuntary, moved = plan(*AT_ODDS, "--compile")["compiled"]["findings"]
     finally:
         jax.config.update("jax_enable_compilation_cache", True)
+        monkeypatch.undo()
     assert "involuntary rematerialisation" in involuntary and "Involuntary" not in capfd.readouterr().err
     offered = shlex.split(moved.rpartition(": ")[2])
     assert plan(*AT_ODDS[:-1], "--compile")["compiled"]["findings"]
