@@ -51,6 +51,23 @@ def first_gradient(program):
     )
 
 
+def drawn_gradient(program):
+    """As `first_gradient`, from weights that NumPy draws. Initialising would be half of the compiling."""
+
+    def draw(path, array):
+        random = np.random.default_rng(list(path.encode()))
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(random.integers(2**32, size=(*array.shape, 2), dtype="uint32"))
+        spread = max(array.shape[-2:], default=1) ** -0.5 * path.startswith("params/")
+        return random.normal(path.endswith(("scale", "var")), spread, array.shape).astype(array.dtype)
+
+    state = {path: draw(path, array) for path, array in program.abstract_state.items()}
+    batch = training_feed(program).step(0)
+    placed = jax.device_put(state, program.shardings)
+    grads, loss = program.compile_gradient()(placed, program.counter(0), batch)
+    return jax.device_get(({p: state[p] for p in state if p.startswith("params/")}, batch, grads, loss))
+
+
 def assert_close(found, wanted, tolerance=1e-5):
     """Each array is within `tolerance` of the largest entry among them all."""
     assert found.keys() == wanted.keys()

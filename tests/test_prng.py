@@ -106,6 +106,7 @@ def test_mixed_and_custom_implementations_resume(tmp_path):
         "prng.streams.dropout.impl=tests.test_prng.OWN",
         "prng.streams.params.impl=rbg",
         "model.dropout=0.5",
+        "model.layers=1",
     ]
     run(tmp_path / "stopped", *options, "train.steps=2")
     assert losses(run(tmp_path / "stopped", *options)) == losses(run(tmp_path / "whole", *options))

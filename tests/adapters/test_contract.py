@@ -12,7 +12,7 @@ from jaxlayout.checkpoint.restore import restore
 from jaxlayout.errors import UserError
 from jaxlayout.run.driver import training_feed
 from jaxlayout.run.start import initial_state
-from tests.runs import CUBE, assert_close, first_gradient, losses, mesh, program, run
+from tests.runs import CUBE, assert_close, drawn_gradient, losses, mesh, program, run
 
 pytestmark = pytest.mark.core
 needs_equinox = pytest.mark.skipif(not importlib.util.find_spec("equinox"), reason="Equinox is not installed")
@@ -107,7 +107,7 @@ def test_annotations_go_through_layout_logical(library, extra):
     built = program(*annotated, *names, *CUBE)
     kernel = built.arrangement.layout.arrays["params/dense/kernel"]
     assert (kernel.spec, kernel.rule) == ((("fsdp",), ("tensor",)), "logical")
-    assert_close(first_gradient(built)[2], first_gradient(program(*annotated, *names))[2])
+    assert_close(drawn_gradient(built)[2], drawn_gradient(program(*annotated, *names))[2])
     with pytest.raises(
         UserError, match=r"no mapping for 'hidden'.*dense/kernel(?s:.*)\+layout.logical.hidden="
     ):
@@ -116,7 +116,7 @@ def test_annotations_go_through_layout_logical(library, extra):
 
 def test_a_model_may_constrain_its_own_arrays_by_axis_name():
     own = sample("linen", "Constrained")
-    assert_close(first_gradient(program(*own, *CUBE))[2], first_gradient(program(*own))[2])
+    assert_close(drawn_gradient(program(*own, *CUBE))[2], drawn_gradient(program(*own))[2])
 
 
 @every_library

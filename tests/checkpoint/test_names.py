@@ -61,7 +61,6 @@ def test_stock_orbax_s_checkpoint_keeps_its_keys(tmp_path):
     assert bits(v1.load(tmp_path / "new")) == bits(TREE)
 
 
-@pytest.mark.core
 def test_training_resumes_and_starts_other_runs(tmp_path):
     wanted, odd = runs.losses(runs.run(tmp_path / "plain", *SMALL)), tmp_path / AWKWARD
     runs.run(odd, *SMALL, "train.steps=2")

@@ -39,6 +39,7 @@ def test_cfg_job_shows_the_composed_config(capsys):
 
 def test_each_job_of_a_sweep_gets_its_own_process_and_folder(tmp_path):
     words = [f"+recipe={REGRESSION}", "mesh.simulate=1,2", "layout=zero1", "run_dir=sweep", "--multirun"]
+    words += ["model.layers=1"]
     done = command("-m", "jaxlayout.train", *words, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     for job, devices in enumerate([1, 2]):

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 from jaxlayout import data
-from tests.runs import assert_close, first_gradient, losses, mesh, program, run
+from tests.runs import assert_close, drawn_gradient, losses, mesh, program, run
 
 STREAM = np.random.default_rng(0).integers(0, 16, 24 * 4 + 1)
 ROWS = {"inputs": STREAM[:-1].reshape(24, 4), "targets": STREAM[1:].reshape(24, 4)}
@@ -105,8 +105,8 @@ def test_packed_rows_split_over_context_give_the_gradients_of_their_documents(re
     }
     packed = recipe({"_target_": "jaxlayout.data.jsonl", **options}, **nodes)
     split = ["layout=transformer", f"train.batch_size={rows}", *mesh(context=2)]
-    _, _, grads, loss = first_gradient(program(*split, recipe=packed))
+    _, _, grads, loss = drawn_gradient(program(*split, recipe=packed))
     alone = program(f"train.batch_size={len(PAIRS)}", recipe=recipe(one_document_a_row, **nodes))
-    _, _, wanted_grads, wanted_loss = first_gradient(alone)
+    _, _, wanted_grads, wanted_loss = drawn_gradient(alone)
     assert loss == pytest.approx(wanted_loss, rel=1e-5)
     assert_close(grads, wanted_grads)

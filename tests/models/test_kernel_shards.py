@@ -138,7 +138,7 @@ def assert_same_gradients(model, layout, **axes):
     def gradients(kernel, *overrides):
         with kernels.cudnn_on_cpu() if kernel == "cudnn" else contextlib.nullcontext():
             program = runs.program(*sizes, data, *model, f"model.attention={kernel}", *overrides, recipe=None)
-            return runs.first_gradient(program)[2:]
+            return runs.drawn_gradient(program)[2:]
 
     tiny.assert_close(gradients("cudnn", *layout, *runs.mesh(**axes)), gradients("xla", *runs.mesh()))
 

@@ -26,7 +26,6 @@ def saved_before_failing(run, *overrides):
     return folder.steps(run)
 
 
-@pytest.mark.core
 def test_sources_and_trackers(tmp_path, assert_undisturbed):
     # A source is read once for its shapes, and a new run reads one more batch to initialise.
     assert saved_before_failing(tmp_path, *probes.breaks("train", after=1 + 4 * 16 + 5)) == [3]

@@ -84,7 +84,6 @@ def test_a_finished_run_completes_the_removals_that_a_kill_cut_short(begun):
     assert not (begun / ".jaxlayout.lock").exists()
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(
     ("name", "content"),
     [

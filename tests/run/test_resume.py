@@ -150,7 +150,9 @@ def test_a_run_that_diverges_stops_and_keeps_its_good_checkpoint(stopped, rate, 
 
 
 def test_only_the_newest_checkpoints_are_kept_and_the_ends_are_logged(tmp_path):
-    lines = run(tmp_path, "train.steps=7", "train.log_every=3", "checkpoint={every:2,keep:2}")
+    lines = run(
+        tmp_path, "model.layers=1", "train.steps=7", "train.log_every=3", "checkpoint={every:2,keep:2}"
+    )
     assert folder.steps(tmp_path) == [6, 7]
     assert [line["step"] for line in lines] == [1, 3, 6, 7]
     assert all(line["seconds_per_step"] > 0 for line in lines)

@@ -24,7 +24,6 @@ def stop_at(moment, run):
     return folder.steps(run)[-1]
 
 
-@pytest.mark.core
 def test_stops_between_steps_and_in_evaluations_leave_no_trace(tmp_path, assert_undisturbed):
     assert stop_at(2, tmp_path) == 3
     assert stop_at("eval", tmp_path) == 6

@@ -10,6 +10,7 @@ from jaxlayout.errors import UserError
 from tests.runs import losses, mesh, program, run
 
 COMMON = ["model.dropout=0.2", "train.clip_norm=0.5", "data.eval_examples=9", "+optimizer.momentum=0.9"]
+SMALL = "model.layers=1"
 SCHEDULE = (
     "{_target_:optax.warmup_cosine_decay_schedule,"
     "init_value:0.01,peak_value:0.1,warmup_steps:2,decay_steps:8}"
@@ -19,7 +20,7 @@ PEAKS, MOMENTA = [0.1, 0.2, 0.05, 0.3], [0.9, 0.5, 0.0, 0.7]
 
 @pytest.mark.core
 def test_members_equal_solo_runs_through_a_resume_and_after_being_taken_out(tmp_path):
-    common = [*COMMON, f"optimizer.learning_rate={SCHEDULE}", "prng.seed=5"]
+    common = [*COMMON, SMALL, f"optimizer.learning_rate={SCHEDULE}", "prng.seed=5"]
     varied = f"+train.ensemble.optimizer={{learning_rate:{{peak_value:{PEAKS}}},momentum:{MOMENTA}}}"
     ensemble = [*common, "train.ensemble.size=4", varied]
     rule = "+layout.activations.b={match:blocks/*,spec:[[data,fsdp],null,null]}"
@@ -43,8 +44,8 @@ def test_members_equal_solo_runs_through_a_resume_and_after_being_taken_out(tmp_
 
 def test_one_members_nan_leaves_the_others_running(tmp_path, caplog):
     rates = "+train.ensemble.optimizer.learning_rate=[0.1,1e30]"
-    lines = run(tmp_path / "all", "train.ensemble.size=2", rates, *mesh(data=2))
-    solo = run(tmp_path / "solo")
+    lines = run(tmp_path / "all", SMALL, "train.ensemble.size=2", rates, *mesh(data=2))
+    solo = run(tmp_path / "solo", SMALL)
     np.testing.assert_allclose([line["member_loss"][0] for line in lines], losses(solo), rtol=1e-5)
     assert lines[-1]["member_loss"][1] is None and lines[-1]["loss"] == lines[-1]["member_loss"][0]
     assert caplog.text.count("member 1") == 1
@@ -52,6 +53,7 @@ def test_one_members_nan_leaves_the_others_running(tmp_path, caplog):
 
 def test_members_may_map_over_examples_and_accumulate(tmp_path):
     common = ["model.dropout=0.2", "train.per_example={enabled:true,clip_norm:1.0}", "train.accumulate=2"]
+    common += [SMALL]
     lines = run(tmp_path / "all", *common, "train.ensemble.size=2", *mesh(data=2, fsdp=2))
     solo = run(tmp_path / "solo", *common, "prng.seed=1", "prng.streams.data.seed=0")
     np.testing.assert_allclose([line["member_loss"][1] for line in lines], losses(solo), rtol=1e-5)

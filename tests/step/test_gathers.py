@@ -16,7 +16,7 @@ from jaxlayout.step.rewrite import Rewrite
 from jaxlayout.step.tuning import Tuning
 from jaxlayout.trace.graph import module_scope
 from tests.adapters.test_contract import needs_equinox, sample
-from tests.runs import assert_close, first_gradient, mesh, program
+from tests.runs import assert_close, drawn_gradient, mesh, program
 
 WIDE = [*mesh(fsdp=8), "model.width=256", "model.dropout=0", "data.length=1", "train.batch_size=8"]
 LAYER_BYTES = 2 * 256 * 1024 * 4
@@ -147,7 +147,6 @@ def gathers(*overrides):
     return len(re.findall(r"f32\[(?:64,256|256,64)\]\S* all-gather\(", built.compile_step().as_text()))
 
 
-@pytest.mark.core
 def test_on_cpu_a_weight_is_gathered_once_only_where_its_activations_are_larger():
     # A device's 52 rows of 64 + 256 features are just more than 64 x 256.
     assert gathers("data.length=52") == 4
@@ -155,14 +154,15 @@ def test_on_cpu_a_weight_is_gathered_once_only_where_its_activations_are_larger(
     assert gathers("data.length=52", "+layout.remat.b={match:blocks/*}") >= 7
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("model", [[], sample("nnx")], ids=["unrolled", "scanned"])
+@pytest.mark.parametrize(
+    "model", [[], pytest.param(sample("nnx"), marks=pytest.mark.core)], ids=["unrolled", "scanned"]
+)
 @pytest.mark.parametrize("rules", ["{match:**/kernel,split:fsdp}", "{match:**/kernel,spec:[...,data,fsdp]}"])
 def test_weights_that_are_gathered_once_get_one_devices_gradients(model, rules):
     long = [*model, "data.length=64"]
     split = program(*long, *mesh(data=2, fsdp=4), f"+layout.params.all={rules}")
     assert "remat2" not in str(split.trace_step().jaxpr)
-    assert_close(first_gradient(split)[2], first_gradient(program(*long))[2])
+    assert_close(drawn_gradient(split)[2], drawn_gradient(program(*long))[2])
 
 
 def test_an_accelerator_gathers_again_whatever_the_activations():

@@ -17,7 +17,7 @@ from jaxlayout.plan.compiler.hlo import collectives
 from jaxlayout.step.blocks import block_patterns
 from jaxlayout.step.placement import arrange
 from tests.plan.plans import output, plan
-from tests.runs import CUBE, REGRESSION, ROOT, assert_close, first_gradient, losses, mesh, program, run
+from tests.runs import CUBE, REGRESSION, ROOT, assert_close, drawn_gradient, losses, mesh, program, run
 from tests.samples.unseen import CASES, by_hand
 
 UNSEEN = ROOT / "tests" / "samples" / "unseen.yaml"
@@ -64,7 +64,7 @@ def test_it_finds_the_rules_that_a_person_would_write(name):
 )
 def test_gradients_are_one_devices(name, axes):
     model = [*case(name)[0], "layout=auto", "layout.params.fsdp.min_size=0"]
-    split, single = (first_gradient(program(*model, *m, recipe=UNSEEN)) for m in (mesh(**axes), []))
+    split, single = (drawn_gradient(program(*model, *m, recipe=UNSEEN)) for m in (mesh(**axes), []))
     assert_close(split[2], single[2])
 
 

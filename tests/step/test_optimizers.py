@@ -205,7 +205,7 @@ def test_quotes_are_blamed_only_where_a_number_has_them():
 
 
 # With one example, every step sees the same batch.
-STILL = ["data.examples=1", "model.width=4"]
+STILL = ["data.examples=1", "model.width=4", "model.layers=1"]
 
 
 @pytest.mark.core
@@ -286,11 +286,10 @@ def test_a_guarded_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(na
     assert 1 in folder.steps(tmp_path) and metrics(tmp_path)[-1]["step"] == last - 1
 
 
-@pytest.mark.core
 @pytest.mark.parametrize("options", [[], ["train.per_example.enabled=true"]])
 def test_the_same_weights_score_the_same(options, tmp_path):
     options = [*options, "loss._target_=tests.samples.regression.noisy_loss", "optimizer.learning_rate=0"]
-    options += ["data.eval_examples=32", "train.eval_every=1", "model.width=4"]
+    options += ["data.eval_examples=32", "train.eval_every=1", "model.width=4", "model.layers=1"]
     run(tmp_path, *options, "train.steps=2")
     scores = [line["eval_loss"] for line in run(tmp_path, *options, "train.steps=3", *mesh(data=2, fsdp=2))]
     assert scores[0] == scores[1] == pytest.approx(scores[2], rel=1e-6)

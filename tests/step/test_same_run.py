@@ -108,7 +108,7 @@ def test_random_layouts_give_one_devices_bits_and_gradients(layout, tuning):
     ids=["zero1", "optimizer on the host", "parameters on the host"],
 )
 def test_twenty_steps_with_a_resume_match_one_device(layout, tmp_path, tmp_path_factory):
-    common = ["model.dropout=0.1", "+optimizer.momentum=0.9", "train.steps=20"]
+    common = ["model.layers=1", "model.dropout=0.1", "+optimizer.momentum=0.9", "train.steps=20"]
     wanted = tmp_path_factory.getbasetemp() / "twenty_steps"
     run(tmp_path, *common, *layout, "train.steps=10")
     np.testing.assert_allclose(

@@ -10,7 +10,7 @@ import jaxlayout
 from jaxlayout.errors import UserError
 from jaxlayout.run.driver import training_feed
 from jaxlayout.run.start import initial_state
-from tests.runs import assert_close, first_gradient, losses, mesh, program, run
+from tests.runs import assert_close, drawn_gradient, first_gradient, losses, mesh, program, run
 from tests.samples import regression
 
 PER_EXAMPLE = "train.per_example.enabled=true"
@@ -73,10 +73,11 @@ def test_clipping_a_schedule_and_masked_decay_match_a_hand_written_loop():
     assert_close({path: np.asarray(state[path]) for path in params}, jax.device_get(params), 1e-4)
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("options", [[], mesh(fsdp=4), [PER_EXAMPLE, *mesh(data=2, fsdp=2)]])
+@pytest.mark.parametrize(
+    "options", [[], mesh(fsdp=4), pytest.param([PER_EXAMPLE, *mesh(data=2, fsdp=2)], marks=pytest.mark.core)]
+)
 def test_accumulation_equals_the_whole_batch_under_unequal_weights(options):
-    params, batch, grads, loss = first_gradient(program("train.accumulate=4", *options))
+    params, batch, grads, loss = drawn_gradient(program("train.accumulate=4", *options))
     assert len(set(batch["mask"].sum((1, 2)).tolist())) > 1
     whole = {name: field.reshape(16, *field.shape[2:]) for name, field in batch.items()}
     want_loss, want_grads = jax.jit(jax.value_and_grad(loss_by_hand))(params, whole)
@@ -89,7 +90,7 @@ def test_accumulation_equals_the_whole_batch_under_unequal_weights(options):
 )
 def test_a_part_with_no_weight_counts_for_nothing(options):
     built = program("data._target_=tests.step.test_step.partly_masked", *options)
-    params, batch, grads, loss = first_gradient(built)
+    params, batch, grads, loss = drawn_gradient(built)
     whole = {name: field.reshape(16, 4, -1) for name, field in batch.items()}
     whole["mask"] = whole["mask"][..., 0]
     assert not whole["mask"].any(1).all()
@@ -105,7 +106,7 @@ def partly_masked(split, **options):
 
 def test_bfloat16_compute_keeps_float32_parameters():
     built = program("train.compute_dtype=bfloat16", *mesh(fsdp=2))
-    params, batch, grads, loss = first_gradient(built)
+    params, batch, grads, loss = drawn_gradient(built)
     assert {array.dtype for array in [*params.values(), *grads.values()]} == {np.dtype("float32")}
     products = [line for line in str(built.trace_step().jaxpr).splitlines() if "dot_general" in line]
     assert products and all("bf16" in line for line in products)
@@ -155,7 +156,7 @@ def test_per_example_dropout_does_not_depend_on_accumulation_or_the_mesh():
     noisy = [PER_EXAMPLE, "model.dropout=0.5", "loss._target_=tests.samples.regression.noisy_loss"]
     rule = "+layout.activations.b={match:blocks/*,spec:[[data,fsdp],null,null]}"
     split = program(*noisy, "train.accumulate=4", *mesh(data=2, fsdp=2), rule)
-    assert_close(first_gradient(split)[2], first_gradient(program(*noisy))[2])
+    assert_close(drawn_gradient(split)[2], drawn_gradient(program(*noisy))[2])
 
 
 @pytest.mark.parametrize("options", [[], [PER_EXAMPLE]])
@@ -184,6 +185,7 @@ def test_evaluation_takes_every_example_once(options, tmp_path):
     ids=["adafactor", "muon", "MultiSteps"],
 )
 def test_other_optimizers_train_alike_on_a_mesh(optimizer, tmp_path):
+    optimizer = [*optimizer, "model.layers=1"]
     alone, split = run(tmp_path / "a", *optimizer), run(tmp_path / "b", *optimizer, *mesh(data=2, fsdp=4))
     np.testing.assert_allclose(losses(split), losses(alone), rtol=1e-5)
 
