@@ -201,9 +201,10 @@ def _link(cut: Cut, units: list[_Unit], wanted: list[Value]) -> None:
             continue
         for value, given in ((each[-1], made[0][place]), (each[-2], handed.get(each[-2] or made[0][0]))):
             if value and given:
-                same = next((c for c in cut.carried if c.given is given and not c.final), None)
-                cut.carried += [] if same else [same := Carried(None, given)]
-                same.final = value
+                if same := next((c for c in cut.carried if c.given is given and not c.final), None):
+                    same.final = value
+                else:
+                    cut.carried.append(Carried(None, given, final=value))
 
 
 def _input(cut: Cut, sources: list[Value], units: list[_Unit], makers: dict[Value, int]) -> Value:

@@ -246,7 +246,7 @@ class _Reader:
             (going,) = test.body(params["cond_jaxpr"], op.inputs[:tested] + op.inputs[tested + consts :])
             test.edge("result", [going], Value.of(going))
             op.bodies = [test.ops, *op.bodies]
-        elif op.name == "jit" and params["name"] == shift_rows.__name__:
+        elif op.name == "jit" and params["name"] == "shift_rows":
             op.name = SHIFT
         elif op.name == "cond":
             if taken := re.search(r"taken\[(\d+):(\d+)\]", str(op.eqn.source_info.name_stack)):

@@ -79,7 +79,7 @@ class Parts:
         weights = {}
         for n in self._fixed:
             path, each = (
-                self._paths.get(wanted[self._sources[n][0]]),
+                self._paths.get(wanted[self._sources[n][0]], ""),
                 [_bits(found[v]) for v in self._sources[n]],
             )
             if n in self._shared:

@@ -151,9 +151,8 @@ class Pipeline:
                     lambda outer: _parted(parts.start(arrays | outer, micro, tick.entering), learning)[0],
                     outer,
                 )
-                return _added(
-                    total, *pull({n: row_of(f, 0) for n, f in flowing.items()}), shares[tick.entering]
-                )
+                (grads,) = pull({n: row_of(f, 0) for n, f in flowing.items()})
+                return _added(total, grads, shares[tick.entering])
 
             return (_moved(flowing, -1), sums, self._when(tick.entering, start, lambda: total)), None
 
