@@ -1,5 +1,6 @@
 """Real models from the hub: on a sharded mesh, then trained and exported, against transformers in float32."""
 
+import functools
 import shutil
 from pydoc_data.topics import topics
 
@@ -16,11 +17,14 @@ from jaxlayout.config.compose import load_config
 from jaxlayout.models.hub import skeleton
 from jaxlayout.models.hub.files import find_file
 from jaxlayout.run.driver import build_program, train, training_feed
+from jaxlayout.step.tuning import CpuTuning
 from tests import runs
 from tests.models import tiny
 
 pytestmark = pytest.mark.torch
 torch, transformers = tiny.torch_and_transformers()
+# At this size, unoptimised code runs for longer than optimising it takes.
+OPTIMISED = {"xla_backend_optimization_level": 2}
 
 
 def their_results(name, batch):
@@ -41,6 +45,8 @@ def test_load_train_and_export(tmp_path, monkeypatch, name, scan):
     except ValueError as error:
         pytest.skip(f"the hub is out of reach: {error}")
     monkeypatch.setenv("JAXLAYOUT_CACHE", str(tmp_path / "cache"))
+    usual = CpuTuning.compiler_options
+    monkeypatch.setattr(CpuTuning, "compiler_options", lambda *given: usual(*given) | OPTIMISED)
     (tmp_path / "text.txt").write_text(topics["assignment"])
     overrides = [
         f"model.name={name}",
@@ -56,7 +62,7 @@ def test_load_train_and_export(tmp_path, monkeypatch, name, scan):
     targets = {path: array for path, array in program.abstract_state.items() if path.startswith("params/")}
     graph, state = nnx.split(nnx.eval_shape(lambda: skeleton(name, scan=scan, rngs=nnx.Rngs(0))))
 
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=OPTIMISED)
     def our_logits(arrays):
         filled = nnx.map_state(
             lambda path, p: p.replace(arrays["/".join(["params", *map(str, path)])]), state
