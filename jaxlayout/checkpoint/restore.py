@@ -77,6 +77,10 @@ def _place(array: StoredArray, target: jax.ShapeDtypeStruct, shards: Mapping[Box
     def shard(index: Any) -> np.ndarray:
         return shards[boxes.from_slices(index, array.data_shape)]
 
+    if not shards:  # Another process's stage holds it.
+        return jax.make_array_from_single_device_arrays(
+            array.data_shape, _sharding(target), [], dtype=array.data_dtype
+        )
     data = jax.make_array_from_callback(array.data_shape, _sharding(target), shard, array.data_dtype)
     return data.block_until_ready()
 

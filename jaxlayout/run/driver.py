@@ -87,7 +87,7 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
         update = (update or program.compile(traced)) if goes_on else None
         if is_cpu(program.mesh):
             process_settings.keep_freed_memory()
-        blueprint.task.precision.review_params(start.state)
+        blueprint.task.precision.review_params(start.state, program.packing.pack)
         layout = as_placed(program.arrangement.layout, start.state)
         work = work_per_step(config.train.batch_size, blueprint.task.fields, peak_seconds(program, traced))
 

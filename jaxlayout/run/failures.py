@@ -68,7 +68,8 @@ class GuardedProgram(Program):
             0 in compiled.donate_argnums
             and 2 * memory.argument_size_in_bytes + memory.temp_size_in_bytes < limit
         )
-        copy, peers = jax.jit(lambda state: state, out_shardings=self.shardings), Peers()
+        copy = jax.jit(lambda state: state, out_shardings=self.packing.shardings(self.shardings))
+        copy, peers = self.packing.callable(copy), Peers()
 
         def call(first: Any, *others: Any) -> Any:
             results = jax.block_until_ready(compiled(copy(first) if spare else first, *others))

@@ -1,6 +1,6 @@
 """`train.compute_dtype`: what is cast for the loss, and a warning where that costs more than digits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -53,8 +53,8 @@ class Precision:
                 self._unreported.discard(name)
                 self._warn("field", name, moved[0])
 
-    def review_params(self, state: Arrays) -> None:
-        """Every process must call this."""
+    def review_params(self, state: Arrays, pack: Callable[[Arrays], Arrays]) -> None:
+        """Every process must call this. `pack` brings arrays from their pipeline stages onto one mesh."""
 
         def largest_moved(array: jax.Array) -> jax.Array:
             array, kind = jax.device_put(array, jax.memory.Space.Device), jnp.finfo(self._dtype)
@@ -63,9 +63,13 @@ class Precision:
             return jnp.abs(array).max(where=moved, initial=0)
 
         if params := {path: state[path] for path in self.params if state[path].dtype.itemsize > 1}:
-            found = jax.device_get(jax.jit(lambda params: jax.tree.map(largest_moved, params))(params))
+            found = jax.device_get(jax.jit(lambda params: jax.tree.map(largest_moved, params))(pack(params)))
             for path in [path for path, value in found.items() if value][:3]:
-                self._warn("parameter", path.removeprefix("params/"), found[path])
+                self._warn(
+                    "parameter",
+                    " or ".join(p.removeprefix("params/") for p in path.splitlines()),
+                    found[path],
+                )
 
     def _warn(self, kind: str, name: str, value: Any) -> None:
         with np.errstate(over="ignore"):

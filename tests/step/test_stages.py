@@ -232,3 +232,12 @@ def test_every_micro_batch_meets_every_block_once_and_in_order(count, chunks, mo
         assert stages.bubble(micro_batches) == pytest.approx(
             (count - 1) / (micro_batches * chunks + count - 1)
         )
+
+
+def test_a_staged_run_in_bfloat16_starts_from_weights_and_keeps_an_average(tmp_path):
+    model = ["model.width=8", "train.compute_dtype=bfloat16", "train.average.decay=0.5", "train.steps=1"]
+    run(tmp_path / "first", "model.width=8", "train.steps=0", "prng.seed=5")
+    model += [f"init.weights={tmp_path / 'first'}"]
+    staged, wanted = run(tmp_path / "staged", *model, LISTED, *mesh(stage=2)), run(tmp_path / "one", *model)
+    assert staged[0]["loss"] == pytest.approx(wanted[0]["loss"], rel=2**-8)
+    assert main(["diff", str(tmp_path / "one"), str(tmp_path / "staged"), "--atol", "1e-3"]) == 0

@@ -90,7 +90,7 @@ class Packing:
 
         return packed if self._slot or self._padded else function
 
-    def callable(self, compiled: jax.stages.Compiled) -> Any:
+    def callable(self, compiled: Any) -> Any:
         return _Compiled(compiled, self) if self._slot or self._padded else compiled
 
     def pack(self, tree: Any) -> Any:
@@ -216,7 +216,7 @@ class Packed(Mapping[str, jax.Array]):
 
 
 class _Compiled:
-    def __init__(self, compiled: jax.stages.Compiled, packing: Packing) -> None:
+    def __init__(self, compiled: Any, packing: Packing) -> None:
         self._compiled, self._packing = compiled, packing
 
     def __call__(self, *arguments: Any) -> Any:
