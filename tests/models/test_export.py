@@ -5,35 +5,18 @@ import json
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 from jaxlayout.checkpoint.huggingface.export import export
-from jaxlayout.checkpoint.save import Saver
 from jaxlayout.cli.export import main
-from jaxlayout.config.schema import LayoutConfig
 from jaxlayout.errors import UserError
-from jaxlayout.layout.paths import flatten, nest
-from jaxlayout.layout.record import Leaf
-from jaxlayout.layout.resolver import resolve
 from jaxlayout.models import pretrained
 from tests.models import tiny
+from tests.models.tiny import checkpoint
 
 pytestmark = pytest.mark.torch
 torch, transformers = tiny.torch_and_transformers()
 
 TOKENS = tiny.tokens(2, 16)
-
-
-def checkpoint(folder, built, change=lambda arrays: arrays, **run):
-    arrays = change(flatten({"params": nnx.to_pure_dict(nnx.state(built))}))
-    layout = resolve([Leaf.of(path, array) for path, array in arrays.items()], LayoutConfig(), {"data": 1})
-    run = {"model": {"_target_": f"jaxlayout.models.{type(built).__name__}"}, "data": {}} | run
-    saver = Saver()
-    saver.save(
-        folder / "saved", nest(arrays), layout=layout, step=1, run={"architecture": built.architecture} | run
-    )
-    saver.wait()
-    return str(folder / "saved")
 
 
 @pytest.mark.parametrize(

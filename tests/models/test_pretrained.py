@@ -15,7 +15,7 @@ from jaxlayout.errors import UserError
 from jaxlayout.models import generate, pretrained
 from jaxlayout.models.hub import weights as hub_weights
 from tests.models import tiny
-from tests.models.test_export import checkpoint
+from tests.models.tiny import checkpoint
 
 pytestmark = pytest.mark.torch
 torch, transformers = tiny.torch_and_transformers()

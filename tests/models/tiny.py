@@ -5,6 +5,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from jaxlayout.checkpoint.save import Saver
+from jaxlayout.config.schema import LayoutConfig
+from jaxlayout.layout.paths import flatten, nest
+from jaxlayout.layout.record import Leaf
+from jaxlayout.layout.resolver import resolve
 from jaxlayout.losses import next_token
 from jaxlayout.models import GPT, Llama
 
@@ -101,3 +106,15 @@ def assert_close(found, expected, tolerance=1e-5):
         np.testing.assert_allclose(
             a, b, rtol=0, atol=bound, err_msg=jax.tree_util.keystr(path), equal_nan=False
         )
+
+
+def checkpoint(folder, built, change=lambda arrays: arrays, **run):
+    arrays = change(flatten({"params": nnx.to_pure_dict(nnx.state(built))}))
+    layout = resolve([Leaf.of(path, array) for path, array in arrays.items()], LayoutConfig(), {"data": 1})
+    run = {"model": {"_target_": f"jaxlayout.models.{type(built).__name__}"}, "data": {}} | run
+    saver = Saver()
+    saver.save(
+        folder / "saved", nest(arrays), layout=layout, step=1, run={"architecture": built.architecture} | run
+    )
+    saver.wait()
+    return str(folder / "saved")

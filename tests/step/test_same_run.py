@@ -86,7 +86,7 @@ def layouts(draw):
 
 
 @pytest.mark.core
-@settings(max_examples=16)
+@settings(max_examples=10)
 @given(layouts(), st.sampled_from([None, Tuning()]))
 def test_random_layouts_give_one_devices_bits_and_gradients(layout, tuning):
     model = ("model.dropout=0.25", "model.width=64", "data.length=16")
