@@ -1,6 +1,7 @@
 """Goes through meshes, layout presets, remat and accumulation, and ranks what fits by estimated step time."""
 
 import contextlib
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,9 @@ SHOWN = 5
 MAX_EFFORT = 600_000
 """Under a minute. A model whose layers are not scanned can reach it."""
 _REFINED = 20
+_STAGED = 12
 _TIE = 1.01
+_WAITING = 1.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +62,13 @@ class Search:
 
     def run(self) -> "Search":
         train, saving = self.trials.config.train, FULL if self.trials.remat_patterns() else None
-        choices = [replace(choice, remat=saving) for choice in self._distinct(self._choices())]
-        found = self._try(choices, share=2 / 3)
+        choices = self._choices()
+        plain = self._distinct([choice for choice in choices if choice.mesh.get(STAGE, 1) == 1])
+        found = self._try([replace(choice, remat=saving) for choice in plain], share=2 / 3)
+        if self._stages_may_help(found):
+            self.trials.effort = 0  # They come last, and have an allowance of their own.
+            staged = itertools.islice(self._distinct(self._staged(choices)), _STAGED)
+            found += self._try([replace(choice, remat=saving) for choice in staged], share=2 / 3)
         sized = [(candidate.choice, candidate.estimate.memory) for candidate in self.tried]
         for accumulate in _divisors(train.batch_size):
             enough = any(c.estimate.verdict == "fits" or not c.choice.accumulate for c in found)
@@ -83,6 +91,19 @@ class Search:
         ]
         self.candidates = _different(sorted(safe + spare, key=lambda candidate: candidate.rank))
         return self
+
+    def _stages_may_help(self, found: list[Candidate]) -> bool:
+        """They add a bubble, so they cannot beat a layout that fits and hardly waits for its links."""
+        safe = [candidate.estimate.times for candidate in found if candidate.estimate.verdict == "fits"]
+        waiting = all(times.step > _WAITING * max(times.compute, times.memory) for times in safe)
+        return waiting or len(safe) < 2 * SHOWN
+
+    def _staged(self, choices: list[Choice]) -> list[Choice]:
+        """Those with a micro-batch for each stage, starting from a stage for each host or slice."""
+        hardware, config = self.trials.hardware, self.trials.config
+        parts = max(2, hardware.devices // hardware.fast_devices(config.mesh))
+        fed = (c for c in choices if 1 < c.mesh.get(STAGE, 1) <= (c.accumulate or config.train.accumulate))
+        return sorted(fed, key=lambda choice: abs(math.log(choice.mesh[STAGE] / parts)))
 
     def _could_fit(self, memory: Memory, accumulate: int) -> bool:
         """At best, micro-batches shrink every activation and add nothing."""
