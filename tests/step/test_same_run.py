@@ -65,9 +65,9 @@ def on_one_device(*overrides):
 
 
 @st.composite
-def layouts(draw):
-    axes = draw(st.permutations(["data", "fsdp", "expert", "context", "tensor"]))[:3]
-    overrides = mesh(**dict.fromkeys(axes, 2))
+def layouts(draw, staged=False):
+    axes = draw(st.permutations(["data", "fsdp", "expert", "context", "tensor"]))[: 3 - staged]
+    overrides = mesh(**dict.fromkeys(axes + ["stage"] * staged, 2)) + ["layout.pipeline.match=blocks/*"]
     patterns = ["blocks/0/up/kernel", "**/bias", "blocks/1/up/kernel", "**/down/kernel"]
     if inferred := draw(st.booleans()):
         overrides, patterns = ["layout=auto", *overrides], patterns[:2]
@@ -89,13 +89,22 @@ def layouts(draw):
 @settings(max_examples=10)
 @given(layouts(), st.sampled_from([None, Tuning()]))
 def test_random_layouts_give_one_devices_bits_and_gradients(layout, tuning):
-    model = ("model.dropout=0.25", "model.width=64", "data.length=16")
+    assert_one_devices(["model.dropout=0.25", "model.width=64", "data.length=16"], layout, tuning)
+
+
+def assert_one_devices(model, layout, tuning):
     want_params, want_batch, want_grads, want_loss = on_one_device(*model)
     built = program(*model, *layout)
     params, batch, grads, loss = first_gradient(Program(built.arrangement, built.mesh, tuning))
     jax.tree.map(np.testing.assert_array_equal, (params, batch), (want_params, want_batch))
     np.testing.assert_allclose(loss, want_loss, rtol=1e-5)
     assert_close(grads, want_grads)
+
+
+@settings(max_examples=3)
+@given(layouts(staged=True), st.sampled_from([None, Tuning()]))
+def test_random_layouts_with_stages_give_one_devices_bits_and_gradients(layout, tuning):
+    assert_one_devices(["model.dropout=0.25", "model.layers=3", "train.accumulate=2"], layout, tuning)
 
 
 @pytest.mark.parametrize(
