@@ -87,6 +87,8 @@ def resolve(
         arrays = (
             {path: _staged(array, stages, by_path) for path, array in arrays.items()} if stages else arrays
         )
+    if stages:
+        _check_blocks_alike(arrays, stages, mesh, found)
     if mistakes is None:
         found.raise_any()
     return Layout(dict(mesh), arrays, rules, ensemble, stages)
@@ -118,6 +120,26 @@ def _stages(
     else:
         return Stages(blocks, count, chunks)
     return None
+
+
+def _check_blocks_alike(
+    arrays: Mapping[str, Placement], stages: Stages, mesh: Mapping[str, int], mistakes: Mistakes
+) -> None:
+    def splitting(array: Placement) -> list[list[str]]:
+        return [[axis for axis in axes if mesh[axis] > 1] for axes in array.spec]
+
+    firsts: dict[str, Placement] = {}
+    for array in arrays.values():
+        if array.group == "params" and array.block is not None:
+            first = firsts.setdefault(array.names[0].removeprefix(stages.blocks.paths[array.block]), array)
+            if splitting(first) != splitting(array):
+                mistakes.add_for(
+                    array.names[0],
+                    "Every stage runs one program, so its blocks must be split alike. That fails for",
+                    "alike",
+                    f"It has {format_spec(array.spec)}, and {first.names[0]} has {format_spec(first.spec)}. "
+                    "Let each rule match every block.",
+                )
 
 
 def _staged(array: Placement, stages: Stages, leaves: Mapping[str, Leaf]) -> Placement:

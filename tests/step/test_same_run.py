@@ -69,6 +69,7 @@ def layouts(draw, staged=False):
     axes = draw(st.permutations(["data", "fsdp", "expert", "context", "tensor"]))[: 3 - staged]
     overrides = mesh(**dict.fromkeys(axes + ["stage"] * staged, 2)) + ["layout.pipeline.match=blocks/*"]
     patterns = ["blocks/0/up/kernel", "**/bias", "blocks/1/up/kernel", "**/down/kernel"]
+    patterns = ["**/up/kernel", *patterns[1::2]] if staged else patterns
     if inferred := draw(st.booleans()):
         overrides, patterns = ["layout=auto", *overrides], patterns[:2]
     for number, pattern in enumerate(patterns):

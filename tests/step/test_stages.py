@@ -176,13 +176,14 @@ def test_check_takes_stages(capsys):
         (styled("unlike"), "blocks/1, with what follows it, does not compute the same as blocks/0"),
         (styled("statistics"), "blocks depend on variables/blocks/4/drop/"),
         ([LISTED, "layout.pipeline.chunks=3"], "5 block.*fewer than 2 stages of 3 chunks"),
+        ([LISTED, *mesh(fsdp=2), "+layout.params.own={match:blocks/1/**,spec:[]}"], "split alike.*blocks/1/"),
         (["layout.pipeline.match=block/*"], "matches no module.*nearest paths are blocks/"),
         ([LISTED, "+layout.params.own={match:**,split:stage}"], "holds the pipeline's stages"),
     ],
 )
 def test_what_cannot_be_staged_is_refused_with_its_cause(overrides, message):
     with pytest.raises(UserError, match=message):
-        program(*overrides, "model.layers=5", *mesh(stage=2))
+        program(*overrides, "model.layers=5", "mesh.axes.stage=2", "mesh.axes.data=-1", "mesh.simulate=4")
     program(*overrides)
 
 

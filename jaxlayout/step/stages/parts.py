@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlayout.adapters.interface import Arrays
+from jaxlayout.errors import UserError
 from jaxlayout.layout.stages import AXIS, Stages
 from jaxlayout.step.stages.rows import by_stage, join, where
 from jaxlayout.trace.cut import cut_at
@@ -33,7 +34,13 @@ class Parts:
     ) -> None:
         traced, self.results = jax.make_jaxpr(function, return_shape=True)(arrays, micro, np.int32(0))
         self._graph = graph = read(traced)
-        self._cut = cut = cut_at(graph, lambda paths: paths[0] in stages.blocks.paths)
+        try:
+            self._cut = cut = cut_at(graph, lambda paths: paths[0] in stages.blocks.paths)
+        except UserError as error:
+            raise UserError(
+                f"The blocks are alike in the model, but not in this step: {error}\n"
+                "With stages, layout.activations, layout.remat and train.lora must treat all blocks alike."
+            ) from None
         self._origins = Origins(graph, [*input_names(arrays, micro, ()), DATA])
         self._paths = dict(zip(graph.inputs, sorted(arrays), strict=False))
         self._table, self._stacks = stages.table, () if stages.chunks == 1 else stacks
