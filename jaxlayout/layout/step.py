@@ -31,11 +31,14 @@ class StepLayout:
         )
 
     @property
+    def is_staged(self) -> bool:
+        return bool(self.rules.pipeline.match) and self.mesh.get(STAGE, 1) != 1
+
+    @property
     def module_rules(self) -> list[Rule]:
         """All that match modules, which the step then has to tell apart."""
-        staged = self.rules.pipeline.match and self.mesh.get(STAGE, 1) != 1
         rules = [*self.rules.activations.values(), *self.rules.remat.values()]
-        return rules + [Rule(self.rules.pipeline.match)] * bool(staged)
+        return rules + [Rule(self.rules.pipeline.match)] * self.is_staged
 
     @property
     def hooked(self) -> list[str]:

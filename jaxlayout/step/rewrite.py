@@ -74,7 +74,9 @@ class Rewrite:
             specs = {
                 v: self.weights[n] for v, n in zip(graph.inputs, names, strict=True) if n in self.weights
             }
-            ops = gather_weights(ops, Origins(graph, names), specs, self.mesh, self.tuning.keeps)
+            ops = gather_weights(
+                ops, Origins(graph, names), specs, self.mesh, self.tuning.keeps, self.step.is_staged
+            )
         for tune in self.tuning.passes:
             ops = tune(ops)
         return ops

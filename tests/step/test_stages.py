@@ -163,6 +163,15 @@ def test_with_remat_a_micro_batch_adds_one_input_for_each_block_and_nothing_to_c
     assert compiled(24).as_text().count("\n") <= 1.02 * compiled(8).as_text().count("\n")
 
 
+def test_without_remat_no_tick_keeps_a_copy_of_the_weights():
+    def temporaries(micro_batches):
+        sizes = [f"train.accumulate={micro_batches}", f"train.batch_size={micro_batches}", "data.length=1"]
+        built = program(*sizes, "model.width=128", LISTED, *mesh(stage=2))
+        return built.compile_step().memory_analysis().temp_size_in_bytes
+
+    assert (temporaries(12) - temporaries(4)) / 8 < 0.05 * 2 * 128 * 512 * 4
+
+
 def test_check_takes_stages(capsys):
     assert main(["check", f"+recipe={REGRESSION}", LISTED, *mesh(stage=2, data=2), "train.accumulate=2"]) == 0
     assert "bubble is 33%" in capsys.readouterr().err

@@ -26,10 +26,12 @@ def gather_weights(
     specs: Mapping[Value, tuple[Spec, Spec]],
     mesh: AbstractMesh,
     keeps: Callable[[int, int], bool],
+    staged: bool,
 ) -> list[Op]:
     """`specs` has the stored weights', as stored and in use.
 
     The backward pass gathers again, unless `keeps(size of a product's weights, size of its activations)`.
+    With stages it does so even for a weight that does not travel, or every tick would keep a copy of it.
     """
     shards = _Shards(origins, specs, mesh)
 
@@ -46,7 +48,7 @@ def gather_weights(
         weights = [value for value in op.inputs if shards.holds(value)]
         size = sum(value.size for value in weights)
         rest = sum(value.size for value in (*op.inputs, *op.outputs)) - size
-        again = any(map(shards.travels, weights)) and keeps_operands(op) and not keeps(size, rest)
+        again = (staged or any(map(shards.travels, weights))) and keeps_operands(op) and not keeps(size, rest)
         return [checkpointed(steps)] if again and not is_rematerialised(around) else steps
 
     moves = [shards.constrain(v, v, shards.stored[v], None) for v in specs if v in shards.moved]
