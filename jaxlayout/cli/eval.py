@@ -4,11 +4,29 @@ import argparse
 import contextlib
 import json
 import sys
+from collections.abc import Iterator
 
 from jaxlayout.cli.main import RUN_CHECKPOINT
 from jaxlayout.config.compose import load_config, split_recipe
+from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError, printable
 from jaxlayout.run.shutdown import supervised
+
+
+@contextlib.contextmanager
+def under_recipe(options: argparse.Namespace, example: str) -> Iterator[Config]:
+    """For a command that runs a checkpoint with a recipe's code. `example` follows `jaxlayout`."""
+    if split_recipe([options.checkpoint])[0] or not options.overrides:
+        raise UserError(
+            "Give a checkpoint and then a recipe, since no code is imported on a checkpoint's word. "
+            f"For a run's own: jaxlayout {example}"
+        )
+    config = load_config(overrides=options.overrides)
+    with (
+        supervised(config) if config.distributed.given else contextlib.nullcontext(),
+        contextlib.redirect_stdout(sys.stderr),  # What the user's code prints is no part of the result.
+    ):
+        yield config
 
 
 def main(argv: list[str]) -> int:
@@ -17,17 +35,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("overrides", nargs="*", metavar="+recipe=NAME OVERRIDES")
     parser.add_argument("--json", action="store_true", help="print the step and the metrics as JSON")
     options = parser.parse_intermixed_args(argv)
-    if split_recipe([options.checkpoint])[0] or not options.overrides:
-        raise UserError(
-            "Give a checkpoint and then a recipe, since no code is imported on a checkpoint's word. "
-            "For a run's own: jaxlayout eval RUN +recipe=RUN/config.yaml"
-        )
-    config = load_config(overrides=options.overrides)
-
-    with (
-        supervised(config) if config.distributed.given else contextlib.nullcontext(),
-        contextlib.redirect_stdout(sys.stderr),  # What the user's code prints is no part of the result.
-    ):
+    with under_recipe(options, "eval RUN +recipe=RUN/config.yaml") as config:
         import jax
 
         from jaxlayout.run.trained import evaluate

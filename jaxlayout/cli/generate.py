@@ -1,13 +1,11 @@
 """Print what a trained built-in model writes after a prompt, or its reply if its data were chats."""
 
 import argparse
-import contextlib
 import sys
 
+from jaxlayout.cli.eval import under_recipe
 from jaxlayout.cli.main import RUN_CHECKPOINT
-from jaxlayout.config.compose import load_config, split_recipe
-from jaxlayout.errors import UserError, printable
-from jaxlayout.run.shutdown import supervised
+from jaxlayout.errors import printable
 
 
 def main(argv: list[str]) -> int:
@@ -21,17 +19,7 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--tokenizer", metavar="NAME", help="for a recipe whose data name none")
     options = parser.parse_intermixed_args(argv)
-    if split_recipe([options.checkpoint])[0] or not options.overrides:
-        raise UserError(
-            "Give a checkpoint and then a recipe, since no code is imported on a checkpoint's word. "
-            "For a run's own: jaxlayout generate RUN +recipe=RUN/config.yaml --prompt TEXT"
-        )
-    config = load_config(overrides=options.overrides)
-
-    with (
-        supervised(config) if config.distributed.given else contextlib.nullcontext(),
-        contextlib.redirect_stdout(sys.stderr),  # What the user's code prints is no part of the result.
-    ):
+    with under_recipe(options, "generate RUN +recipe=RUN/config.yaml --prompt TEXT") as config:
         import jax
 
         from jaxlayout.data.prompting import Prompts

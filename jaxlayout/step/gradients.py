@@ -18,7 +18,7 @@ from jaxlayout.layout.shardings import sharding
 from jaxlayout.step.hooks import Rules
 from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.rewrite import Rewrite
-from jaxlayout.step.stages.schedule import Pipeline
+from jaxlayout.step.stages.schedule import Pipeline, wide_zeros
 
 
 class Outcome(NamedTuple):
@@ -66,13 +66,10 @@ class Objective:
             return (self._in_shards(total), carried), (outcome.metrics, outcome.norms, offered)
 
         trained = {path: arrays[path] for path in self.arrangement.blueprint.state.trained}
-        zeros = {
-            path: jnp.zeros(a.shape, jnp.promote_types(a.dtype, jnp.float32)) for path, a in trained.items()
-        }
         variables = {p: a for p, a in arrays.items() if p.startswith("variables/") and p not in overwritten}
         pieces = (batch, jnp.arange(train.accumulate))
         (total, variables), (each, norms, offered) = jax.lax.scan(
-            add, (self._in_shards(zeros), variables), pieces
+            add, (self._in_shards(wide_zeros(trained)), variables), pieces
         )
         # Flax's rule for fp8 scales that are used several times. A part of weight 0 may offer NaN.
         variables |= {path: jnp.nanmax(values, axis=0) for path, values in offered.items()}

@@ -122,7 +122,7 @@ class Pipeline:
 
         (_, total, variables), (kept, cotangents, metrics) = jax.lax.scan(
             forwards,
-            (self._empty(), _wide_zeros(outer), {path: arrays[path] for path in parts.results[1]}),
+            (self._empty(), wide_zeros(outer), {path: arrays[path] for path in parts.results[1]}),
             self._ticks,
         )
         metrics = self._by_micro_batch(metrics)
@@ -156,7 +156,7 @@ class Pipeline:
 
             return (_moved(flowing, -1), sums, self._when(tick.entering, start, lambda: total)), None
 
-        initial = (_parted(self._empty(), learning)[0], _wide_zeros(slots), total)
+        initial = (_parted(self._empty(), learning)[0], wide_zeros(slots), total)
         (_, sums, total), _ = jax.lax.scan(backwards, initial, (self._ticks, kept, cotangents), reverse=True)
         (grads,) = pull_slots({n: sums[n].astype(slots[n].dtype) for n in slots})
         return (
@@ -210,5 +210,5 @@ def _zeros(shapes: Any) -> Any:
     return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
 
 
-def _wide_zeros(arrays: dict[Any, jax.Array]) -> dict[Any, jax.Array]:
+def wide_zeros(arrays: dict[Any, jax.Array]) -> dict[Any, jax.Array]:
     return {key: jnp.zeros(a.shape, jnp.promote_types(a.dtype, jnp.float32)) for key, a in arrays.items()}
