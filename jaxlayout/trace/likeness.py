@@ -25,11 +25,17 @@ def op_key(op: Op) -> Hashable:
     """Leaves out its operands, and the bodies that are read as operations of their own."""
     is_read = bool(op.bodies) and op.name not in SEALED
     params = ((name, _param_key(param, is_read)) for name, param in op.params.items())
-    return op.name, tuple(params), _derivative(op) if op.name in SEALED else None
+    return op.name, tuple(params), _callback(op), _derivative(op) if op.name in SEALED else None
 
 
 def whole_key(op: Op) -> Hashable:
-    return op.name, tuple((name, _param_key(param, False)) for name, param in op.params.items())
+    params = ((name, _param_key(param, False)) for name, param in op.params.items())
+    return op.name, tuple(params), _callback(op)
+
+
+def _callback(op: Op) -> Hashable:
+    """The Python function that gives its results, if one does."""
+    return op.params.get("callback") if op.outputs else None
 
 
 def _param_key(param: Any, is_read: bool) -> Hashable:

@@ -11,6 +11,7 @@ from jax import lax
 from benchmarks.random_models import LAYERS
 from jaxlayout.trace.dimensions import is_known
 from jaxlayout.trace.graph import flat, module_scope, read
+from jaxlayout.trace.likeness import op_key, whole_key
 from jaxlayout.trace.origins import Origins
 from jaxlayout.trace.replay import edited, replay
 
@@ -81,6 +82,13 @@ def test_a_weight_is_known_by_its_origin_and_not_by_its_shape(function, origins,
 def test_what_an_unknown_primitive_makes_is_no_weight():
     graph = read(jax.make_jaxpr(lambda w: jax.pure_callback(np.sin, w, w))(W))
     assert not is_known(graph.ops[-1]) and graph.outputs[0] not in Origins(graph, ["params/w"]).weights
+
+
+def test_callbacks_are_alike_only_if_their_functions_are():
+    traced = jax.make_jaxpr(lambda w: [jax.pure_callback(f, w, w) for f in (np.sin, np.sin, np.cos)])(W)
+    for key in (op_key, whole_key):
+        sine, again, cosine = map(key, read(traced).ops)
+        assert {sine} == {again} != {cosine}
 
 
 def test_modules_are_known_through_loops_and_transformations_whatever_their_names():
