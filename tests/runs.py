@@ -51,14 +51,14 @@ def first_gradient(program):
     )
 
 
-def drawn_gradient(program):
+def drawn_gradient(program, groups="params/"):
     """As `first_gradient`, from weights that NumPy draws. Initialising would be half of the compiling."""
 
     def draw(path, array):
         random = np.random.default_rng(list(path.encode()))
         if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
             return jax.random.wrap_key_data(random.integers(2**32, size=(*array.shape, 2), dtype="uint32"))
-        spread = max(array.shape[-2:], default=1) ** -0.5 * path.startswith("params/")
+        spread = max(array.shape[-2:], default=1) ** -0.5 * path.startswith(groups)
         return random.normal(path.endswith(("scale", "var")), spread, array.shape).astype(array.dtype)
 
     state = {path: draw(path, array) for path, array in program.abstract_state.items()}

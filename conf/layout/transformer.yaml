@@ -30,24 +30,17 @@ activations:
   residual:
     match: [embed, "blocks/*", norm]
     spec: ["${layout.batch}", context, null]
-  # Its queries attend to the keys and values of the whole sequence...
+  # Attention is split as its queries are. Along context, devices trade tokens for heads.
   attention:
     match: ["blocks/*/attn/q", "blocks/*/attn/k", "blocks/*/attn/v"]
     spec: ["${layout.batch}", context, tensor]
-  # ...except in cuDNN's kernel, which splits the heads further instead. It would without this rule,
-  # but the backward pass would move the queries again.
-  cudnn:
-    match: "blocks/*/attn/cudnn_input"
-    spec: [any, null, [tensor, context], null]
-    optional: true
-  # Tokens travel to the experts, rather than the experts' weights to the tokens.
+  # Tokens travel to the experts and back, rather than the experts' weights to the tokens.
   expert_tokens:
-    match: ["blocks/*/mlp/dispatch", "blocks/*/mlp/experts/down"]
-    spec: [[data, fsdp], context, null]
+    match: "blocks/*/mlp/experts"
+    spec: ["${layout.batch}", context, null]
     optional: true
-  expert_hidden:
-    match: ["blocks/*/mlp/experts/gate", "blocks/*/mlp/experts/up"]
-    spec: [[data, fsdp], context, tensor]
-    optional: true
+  # These match nothing. Their names stay, so that overrides which mention them still apply.
+  cudnn: {match: "blocks/*/attn/cudnn_input", spec: [...], optional: true}
+  expert_hidden: {match: "blocks/*/mlp/experts/gate", spec: [...], optional: true}
 
 pipeline: {match: "blocks/*"}

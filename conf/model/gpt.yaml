@@ -8,4 +8,4 @@ dropout: 0.0     # on the embeddings and on each residual branch
 bias: true       # in the linear layers and the norms
 tie: true        # the output layer reuses the token embedding
 init_std: 0.02   # of the initial weights; those that write to the residual stream get less
-attention: auto  # auto (cuDNN's kernel where it applies), xla or cudnn
+attention: auto  # auto (the platform's kernel), xla (the plain form) or cudnn

@@ -12,4 +12,4 @@ tie: false           # the output layer reuses the token embedding
 context: null        # the longest sequence; null for no limit
 rope_theta: 10000.0  # base of the rotary positions
 rope_scaling: null   # Llama 3's {factor, low_freq_factor, high_freq_factor, original_max_position_embeddings}
-attention: auto      # auto (cuDNN's kernel where it applies), xla or cudnn
+attention: auto      # auto (the platform's kernel), xla (the plain form) or cudnn

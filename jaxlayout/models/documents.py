@@ -19,15 +19,6 @@ def token_positions(length: int, segments: jax.Array | None, positions: jax.Arra
     return index if segments is None else index - _document_starts(segments)
 
 
-def visible(segments: jax.Array | None = None, earliest: jax.Array | None = None) -> jax.Array | None:
-    """A mask for attention: each token sees its own document, from its index in `earliest` on."""
-    mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None, :]
-    if earliest is None:
-        return mask
-    near = jnp.arange(earliest.shape[1])[None, None, None] >= earliest[:, None, :, None]
-    return near if mask is None else mask & near
-
-
 def document_mean(values: jax.Array, segments: jax.Array | None) -> jax.Array:
     """Replaces each token's vector in (batch, length, n) with the mean over its document."""
     if segments is None:

@@ -13,7 +13,8 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxlayout.models import arguments, cudnn
+from jaxlayout.kernels import cudnn
+from jaxlayout.models import arguments
 from jaxlayout.models.cache import Cache
 from jaxlayout.models.layers import DeferredLogits
 from jaxlayout.models.recognition import built_in
@@ -111,7 +112,7 @@ def _write(
     options = {"defer_logits": True} if "defer_logits" in takes else {}
 
     def logits(inputs: jax.Array, at: Any, **cache: Cache) -> jax.Array:
-        with cudnn.pretending("absent"):  # The kernel gains little on one prompt, and refuses some lengths.
+        with cudnn.pretending("absent"):  # A model that was trained with it may generate without.
             output = model(inputs, **options, **cache)
         if isinstance(output, DeferredLogits):
             return output._replace(hidden=output.hidden[rows, at][:, None]).logits()[:, 0]

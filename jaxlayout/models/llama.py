@@ -25,8 +25,7 @@ class View(NamedTuple):
     """How a layer sees the sequence. Layers differ only in these arrays, so all are one computation."""
 
     rotation: rotary.Rotation
-    earliest: jax.Array | None
-    """The index of the first token that each one sees. None where no layer's window hides any."""
+    windowed: jax.Array | bool
 
 
 class OffsetNorm(nnx.Module):
@@ -72,6 +71,7 @@ class Block(nnx.Module):
             out_bias=False,
             norm=norm if shape["qk_norm"] else None,
             query_factor=(head_dim / (shape["score_dim"] or head_dim)) ** 0.5,
+            window=shape["window"],
             out_std=out_std,
             kernel=kernel,
             rngs=rngs,
@@ -208,7 +208,6 @@ class Llama(LanguageModel):
         self.architecture = {"family": "llama", **shape, "rope_scaling": scaling}
         self._waves = rotary.waves(head_dim, rope_theta, scaling)
         self._window_waves = rotary.waves(head_dim, window_rope_theta, None) if window_rope_theta else None
-        self._window = window
         self._windowed = tuple(window is not None and n not in full_layers for n in range(layers))
         self._embed_factor = width**0.5 if gemma else None
         self.vocab_size = vocab_size
@@ -251,10 +250,9 @@ class Llama(LanguageModel):
     ) -> list[View]:
         places = cache.places if cache else None
         positions = token_positions(length, segments, positions) if places is None else places
-        full = windowed = View(rotary.rotation_at(positions, self._waves), None)
-        if self._window_waves:
-            windowed = View(rotary.rotation_at(positions, self._window_waves), None)
-        if self._window and self._window < (length if cache is None or places is None else cache.capacity):
-            earliest = (jnp.arange(length)[None] if places is None else places) - (self._window - 1)
-            full, windowed = View(full.rotation, jnp.zeros_like(earliest)), View(windowed.rotation, earliest)
+        rotation = rotary.rotation_at(positions, self._waves)
+        if len(set(self._windowed)) == 1 and not self._window_waves:
+            return [View(rotation, self._windowed[0])] * len(self._windowed)
+        own = rotary.rotation_at(positions, self._window_waves) if self._window_waves else rotation
+        full, windowed = View(rotation, jnp.zeros((), bool)), View(own, jnp.ones((), bool))
         return [windowed if is_windowed else full for is_windowed in self._windowed]

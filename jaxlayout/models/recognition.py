@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jaxlayout.models import cudnn
+from jaxlayout.kernels import cudnn
 from jaxlayout.models.gpt import GPT
 from jaxlayout.models.hub.config import ORIGIN
 from jaxlayout.models.llama import Llama

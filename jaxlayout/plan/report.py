@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
+
 from jaxlayout.config.schema import INFERRED, Config, LayoutConfig, MeshConfig
 from jaxlayout.errors import UserError, log
 from jaxlayout.layout.mesh import planned_sizes
@@ -29,6 +31,7 @@ class Report:
     search: Search | None = None
     compiled: Compiled | None = None
     """Of the search's best candidate, where there is one."""
+    kernels: list[str] = field(default_factory=list)
 
     def rules(self) -> LayoutConfig:
         """The best candidate's, if there is one. An inferred rule says `units` only if they hold it back."""
@@ -54,6 +57,8 @@ class Report:
             }
         if self.arrangement.findings:
             form["inferred"] = list(self.arrangement.findings)
+        if self.kernels:
+            form["kernels"] = self.kernels
         if self.estimate:
             form["estimate"] = self.estimate.to_json()
         if self.compiled:
@@ -93,6 +98,7 @@ def _report(
         log.warning(f"{error}\nThe layout shown is the search's: {' '.join(nearest.changes)}")
         report = Report(nearest.arrangement, search=search)
     report.arrangement.review()
+    report.kernels = blueprint.task.kernels(hardware.platform if hardware else jax.default_backend())
     if trials:
         report.estimate = trials.estimate(report.arrangement)
     if compiling:

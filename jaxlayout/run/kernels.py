@@ -11,18 +11,23 @@ import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from jaxlayout.errors import UserError
-from jaxlayout.models import cudnn
+from jaxlayout.kernels import cudnn
+from jaxlayout.kernels.call import on_platform
 
 
 @contextlib.contextmanager
 def plain_kernels() -> Iterator[None]:
-    """What is traced here takes XLA's attention, whichever it asks JAX for."""
+    """What is traced here is plain XLA: the CPU's paths, and XLA's attention whichever it asks for."""
     attention = jax.nn.dot_product_attention
 
     def plain(*operands: Any, implementation: str | None = None, **options: Any) -> Any:
         return attention(*operands, **options)
 
-    with cudnn.pretending("absent"), mock.patch.object(jax.nn, "dot_product_attention", plain):
+    with (
+        on_platform("cpu"),
+        cudnn.pretending("absent"),
+        mock.patch.object(jax.nn, "dot_product_attention", plain),
+    ):
         yield
 
 

@@ -151,7 +151,7 @@ class Objective:
         def one(example: Arrays, own: Keys) -> tuple[Any, Arrays]:
             def run(arrays: Arrays) -> Outcome:
                 plain = functools.partial(self._plain, train=True)
-                return replace(self.rewrite, weights={})(plain, blueprint.task.cast(arrays), example, own)
+                return self.rewrite.of_one_example()(plain, blueprint.task.cast(arrays), example, own)
 
             grads, outcome = self._grad(run, gathered)
             return (grads, outcome.metrics, optax.tree.norm(grads)), outcome.variables

@@ -19,10 +19,11 @@ from jaxlayout.layout.step import StepLayout
 from jaxlayout.step.hooks import Rules
 from jaxlayout.step.passes.gather import gather_weights
 from jaxlayout.step.passes.guard import Pins, guard_products, needs_guard
+from jaxlayout.step.passes.kernels import place_kernels
 from jaxlayout.step.passes.modules import constrain_scopes, remat_policies, rematerialise
 from jaxlayout.step.tuning import CpuTuning, Tuning, is_cpu
 from jaxlayout.trace.graph import SEALED, Graph, Op, Paths, Value, flat, read
-from jaxlayout.trace.origins import Origins, input_names
+from jaxlayout.trace.origins import DATA, Origins, input_names
 from jaxlayout.trace.replay import replay
 
 
@@ -33,6 +34,10 @@ class Rewrite:
     """By path, each weight's spec as stored and where it is used."""
     mesh: AbstractMesh
     tuning: Tuning
+    platform: str
+    arriving: Mapping[str, Spec]
+    """By their names in a trace, the specs of the weights and of the batch's fields."""
+    batch_axes: tuple[str, ...]
 
     @classmethod
     def of(
@@ -50,7 +55,10 @@ class Rewrite:
                 layout.arrays[path].bytes for path, (stored, used) in weights.items() if stored != used
             )
             tuning = CpuTuning(mesh.size, ways(step.batch_axes, step.mesh) == mesh.size, gathered)
-        return cls(step, weights, mesh.abstract_mesh, tuning or Tuning())
+        platform = mesh.devices.flat[0].platform if isinstance(mesh, Mesh) else "cpu"
+        arriving = {path: stored for path, (stored, _) in weights.items()}
+        arriving |= {DATA + name: field.spec for name, field in inputs.items()}
+        return cls(step, weights, mesh.abstract_mesh, tuning or Tuning(), platform, arriving, step.batch_axes)
 
     def __call__(self, function: Callable[..., Any], arrays: Arrays, batch: Arrays, keys: Keys) -> Any:
         """`function(arrays, batch, keys)`."""
@@ -65,6 +73,12 @@ class Rewrite:
         used = {path: sharding(self.mesh, used) for path, (_, used) in self.weights.items()}
         return arrays | jax.lax.with_sharding_constraint({path: arrays[path] for path in used}, used)
 
+    def of_one_example(self) -> Self:
+        """For weights that are `gathered` already, under a `vmap` that has taken the batch's axes."""
+        arriving = {name: ((), *spec[1:]) for name, spec in self.arriving.items() if name.startswith(DATA)}
+        arriving |= {path: used for path, (_, used) in self.weights.items()}
+        return replace(self, weights={}, arriving=arriving, batch_axes=())
+
     def _passes(self, graph: Graph, names: list[str]) -> list[Op]:
         """The guard is not among them: `Program` applies it to the whole step, optimizer and all."""
         ops = graph.ops
@@ -77,6 +91,8 @@ class Rewrite:
             ops = gather_weights(
                 ops, Origins(graph, names), specs, self.mesh, self.tuning.keeps, self.step.is_staged
             )
+        arriving = [self.arriving.get(name, ()) for name in names]
+        ops = place_kernels(replace(graph, ops=ops), arriving, self.mesh, self.platform, self.batch_axes)
         for tune in self.tuning.passes:
             ops = tune(ops)
         return ops

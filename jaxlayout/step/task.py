@@ -24,7 +24,7 @@ from jaxlayout.layout.step import Modules
 from jaxlayout.step.hooks import Survey
 from jaxlayout.step.passes.modules import hook_scopes
 from jaxlayout.step.precision import Precision
-from jaxlayout.trace.graph import PARTITIONED, Graph, Paths, every, executed, read
+from jaxlayout.trace.graph import KERNEL, Graph, Paths, every, executed, read
 from jaxlayout.trace.linked import Linked, linked_dimensions
 from jaxlayout.trace.origins import Origins, input_names
 
@@ -129,13 +129,13 @@ class Task:
     @functools.cached_property
     def graph(self) -> Graph:
         """The loss's operations, with every module marked."""
-        graph = read(self._traced[1])
-        if any(op.name in PARTITIONED for op in every(graph.ops)):
-            from jaxlayout.models import cudnn
+        return read(self._traced[1])
 
-            with cudnn.pretending("absent"):  # What is inferred must not depend on the device at hand.
-                graph = read(self._trace()[1])
-        return graph
+    def kernels(self, platform: str) -> list[str]:
+        """A sentence on the path that each kind of call of `jaxlayout.kernels` takes there."""
+        calls = (op for op in every(self.graph.ops) if op.name == KERNEL)
+        with self.switches():
+            return list(dict.fromkeys(op.params["kernel"].describe(platform, *op.inputs) for op in calls))
 
     @functools.cached_property
     def linked(self) -> list[Linked]:

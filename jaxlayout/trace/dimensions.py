@@ -3,7 +3,17 @@
 from collections.abc import Callable, Collection, Hashable
 
 from jaxlayout.trace.graph import Op
-from jaxlayout.trace.primitives import POOLS, REDUCTIONS, RESHAPE, RESIZING, RUNNING, SCATTERS
+from jaxlayout.trace.primitives import (
+    COLLECTIVES,
+    PALLAS,
+    POOLS,
+    REDUCTIONS,
+    RESHAPE,
+    RESIZING,
+    RUNNING,
+    SCATTERS,
+    SHARD_EDGES,
+)
 
 Labels = tuple[Hashable, ...]
 """A name for each dimension, or None for one that a device must hold whole.
@@ -21,7 +31,7 @@ _ELEMENTWISE = """
     stop_gradient sub tan tanh xor zeta sharding_constraint layout_constraint reshard enter leave result
     barrier iota iota_2x32_shape empty empty2 platform_index debug_callback debug_print threefry2x32
     threefry4x32 philox2x32 philox4x32 random_bits random_clone random_fold_in random_gamma random_seed
-    random_split random_unwrap random_wrap shift
+    random_split random_unwrap random_wrap shift axis_index pvary
 """
 _MATRICES = "cholesky eig eigh geqrf householder_product lu qr svd triangular_solve"
 _ALIGNED = {
@@ -82,6 +92,15 @@ def _fused_attention(op: Op) -> list[Labels]:
         names if len(s) == 4 and s[-1] == shapes[0][-1] else ("rows", *[None] * len(s))[: len(s)]
         for s in shapes
     ]
+
+
+def _apart(op: Op) -> list[Labels]:
+    return [(None,) * len(value.shape) for value in (*op.inputs, *op.outputs)]
+
+
+def _unrelated(op: Op) -> list[Labels]:
+    """Every dimension may be summed over."""
+    return [tuple((n, dim) for dim in range(len(v.shape))) for n, v in enumerate((*op.inputs, *op.outputs))]
 
 
 def _pairwise(op: Op) -> list[Labels]:
@@ -190,6 +209,8 @@ _RULES: dict[str, Callable[[Op], list[Labels]]] = {
     "optimization_barrier": _pairwise,
     "device_put": _pairwise,
     **{f"dot_product_attention_{way}_wrapper": _fused_attention for way in ("fwd", "bwd")},
+    **dict.fromkeys((*SHARD_EDGES, *COLLECTIVES), _apart),
+    PALLAS: _unrelated,
     "stack": _joined,
     "unstack": _joined,
     "take_slice": lambda op: [(None, *_dims(op)[1:]), _dims(op)[1:]],

@@ -5,6 +5,7 @@ A call's body reads its caller's values. Every other crossing is an operation of
 - `enter` starts a loop's carry, and `take_slice` takes one slice of a scanned array. Both precede the loop.
 - `leave` ends a carry, from its new and its old value, and `collect` stacks a result. Both end the body.
 - `result` hands on what a branch, a checkpoint or a function with its own derivative returns.
+- `to_shard` and `from_shard` begin and end the body of a `shard_map`, whose values are one device's.
 - `barrier` makes a checkpoint's operand exist before anything is computed from it again.
 
 So an analysis reads one flat list, and needs to know nothing of nesting.
@@ -21,7 +22,9 @@ from typing import Any
 import jax
 from jax.extend import core
 
-PARTITIONED = ("custom_partitioning",)
+KERNEL = "jaxlayout_kernel"
+"""A call of `jaxlayout.kernels`, whose body is its plain form."""
+PARTITIONED = ("custom_partitioning", "shard_map", KERNEL)
 SEALED = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", *PARTITIONED)
 """Calls that bring their own rules, which an edit to their body would not reach."""
 SHIFT = "shift"
@@ -75,6 +78,8 @@ class Op:
     """What is evaluated in place of the primitive."""
     edited: bool = False
     """Whether the bodies differ from the equation's."""
+    copies: int = 1
+    """Inside a `shard_map`, the number of devices that run it."""
 
     @property
     def times(self) -> int:
@@ -214,6 +219,7 @@ class _Reader:
     ops: list[Op]
     scope: str
     loop: Loop | None
+    copies: int = 1
 
     def body(self, jaxpr: Any, arguments: Sequence[Value]) -> list[Value]:
         consts, jaxpr = getattr(jaxpr, "consts", ()), _opened(jaxpr)
@@ -229,7 +235,7 @@ class _Reader:
             op = Op(
                 eqn.primitive.name, list(map(value, eqn.invars)), outputs, eqn.params, scope, self.loop, eqn
             )
-            op.source = eqn.source_info
+            op.source, op.copies = eqn.source_info, self.copies
             self._read_bodies(op)
             self.ops.append(op)
             values.update(zip(eqn.outvars, op.outputs, strict=True))
@@ -242,7 +248,7 @@ class _Reader:
         elif op.name == "while":
             tested, consts = params["cond_nconsts"], params["body_nconsts"]
             self._loop(op, params["body_jaxpr"], tested, consts, len(op.outputs), 1)
-            test = _Reader([], op.scope, op.bodies[0][-1].loop if op.outputs else op.loop)
+            test = _Reader([], op.scope, op.bodies[0][-1].loop if op.outputs else op.loop, op.copies)
             (going,) = test.body(params["cond_jaxpr"], op.inputs[:tested] + op.inputs[tested + consts :])
             test.edge("result", [going], Value.of(going))
             op.bodies = [test.ops, *op.bodies]
@@ -252,6 +258,8 @@ class _Reader:
             if taken := re.search(r"taken\[(\d+):(\d+)\]", str(op.eqn.source_info.name_stack)):
                 op.loop = Loop(op.times * int(taken[1]) // int(taken[2]), op.loop)
             op.bodies = [self._call(op, branch, op.inputs[1:]) for branch in params["branches"]]
+        elif op.name == "shard_map":
+            op.bodies = self._shards(op)
         elif op.name in (*_CALLS, *SEALED, "remat2"):
             if op.name == "remat2" and params["differentiated"]:
                 here = replace(self, scope=op.scope)
@@ -261,7 +269,7 @@ class _Reader:
             op.bodies = [self._call(op, jaxpr, op.inputs)]
 
     def _call(self, op: Op, jaxpr: Any, arguments: Sequence[Value]) -> list[Op]:
-        inner = _Reader([], op.scope, op.loop)
+        inner = _Reader([], op.scope, op.loop, op.copies)
         results = inner.body(jaxpr, arguments)
         if op.name in _CALLS:
             op.outputs = results
@@ -270,8 +278,31 @@ class _Reader:
                 inner.edge("result", [result], output)
         return inner.ops
 
+    def _shards(self, op: Op) -> list[list[Op]]:
+        """A body that leaves some axes to the compiler is not read."""
+        mesh, jaxpr = op.params["mesh"], op.params["jaxpr"]
+        if math.prod(mesh.shape[axis] for axis in op.params["newly_manual_axes"]) < mesh.size:
+            return []
+        inner = _Reader([], op.scope, op.loop, mesh.size)
+
+        def constrained(old: Value, new: Value, spec: Any) -> Value:
+            params = {"sharding": jax.sharding.NamedSharding(mesh, spec)}
+            inner.ops.append(Op("sharding_constraint", [old], [new], params, op.scope, op.loop))
+            return new
+
+        operands = zip(op.inputs, op.params["in_specs"], _opened(jaxpr).invars, strict=True)
+        shards = [
+            inner.edge("to_shard", [constrained(value, Value.of(value), spec)], Value.of(var.aval))
+            for value, spec, var in operands
+        ]
+        for shard, output, spec in zip(
+            inner.body(jaxpr, shards), op.outputs, op.params["out_specs"], strict=True
+        ):
+            constrained(inner.edge("from_shard", [shard], Value.of(output)), output, spec)
+        return [inner.ops]
+
     def _loop(self, op: Op, body: Any, start: int, consts: int, carries: int, length: int) -> None:
-        before = _Reader(self.ops, op.scope, Loop(length * op.times, op.loop))
+        before = _Reader(self.ops, op.scope, Loop(length * op.times, op.loop), op.copies)
         inner, first = replace(before, ops=[]), start + consts
         old = [before.edge("enter", [v], Value.of(v)) for v in op.inputs[first : first + carries]]
         slices = [

@@ -25,7 +25,7 @@ def op_key(op: Op) -> Hashable:
     """Leaves out its operands, and the bodies that are read as operations of their own."""
     is_read = bool(op.bodies) and op.name not in SEALED
     params = ((name, _param_key(param, is_read)) for name, param in op.params.items())
-    return op.name, tuple(params), _callback(op), _derivative(op) if op.name in SEALED else None
+    return op.name, tuple(params), _callback(op), _derivative(op) if op.name.startswith("custom_") else None
 
 
 def whole_key(op: Op) -> Hashable:

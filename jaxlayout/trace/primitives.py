@@ -1,7 +1,10 @@
 """The kinds of JAX's primitives, and what they cost. `dimensions` has a rule for each that is known."""
 
 import math
+import re
 from typing import Any
+
+import jax.numpy as jnp
 
 from jaxlayout.trace.graph import Op, executed, read
 
@@ -19,11 +22,23 @@ RUNNING = ("sort", "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 """These need the whole of one dimension."""
 RESIZING = ("slice", "dynamic_slice", "dynamic_update_slice", "pad", "split", "concatenate", "tile")
 SUMS = ("add", "add_any")
+SHARD_EDGES = ("to_shard", "from_shard")
+COLLECTIVES = {
+    **dict.fromkeys(("psum", "psum_invariant", "pmax", "pmin"), "all-reduce"),
+    **dict.fromkeys(("all_gather", "all_gather_invariant"), "all-gather"),
+    **dict.fromkeys(("all_to_all", "ragged_all_to_all"), "all-to-all"),
+    "reduce_scatter": "reduce-scatter",
+    "ppermute": "collective-permute",
+}
+"""Those that a `shard_map` spells out, with the compiler's names for them."""
+PALLAS = "pallas_call"
+_SPLASH = {"fwd": (4, 4), "dkv": (8, 4), "dq": (6, 4)}
+"""FLOPs for each query feature and key, in each of its kernels: all, and without what it recomputes."""
 VIEWS = ("reshape", "squeeze", "transpose")
 SPREADS = ("broadcast_in_dim", "iota")
 """Their results are larger than what they are made from."""
 REARRANGEMENTS = (*VIEWS, "broadcast_in_dim", "slice", "split", "rev", "convert_element_type")
-UNFUSED = (*PRODUCTS, *REDUCTIONS, *POOLS, "gather", "sort", "top_k", "cumsum", "barrier")
+UNFUSED = (*PRODUCTS, *REDUCTIONS, *POOLS, "gather", "sort", "top_k", "cumsum", "barrier", PALLAS)
 """The compiler stores their results."""
 CAST, CONSTRAINT, RESHAPE, BROADCAST = (
     "convert_element_type",
@@ -56,8 +71,28 @@ def contracted_dims(op: Op) -> list[tuple[int, int]]:
     return list(zip(*op.params["dimension_numbers"][0], strict=True)) if op.name == "dot_general" else []
 
 
-def transposed_operands(op: Op) -> list[int]:
-    """A product's operands with free dimensions on both sides of a shared one, which have to be copied."""
+def collective_axes(op: Op) -> tuple[str, ...]:
+    axes = op.params.get("axes", op.params.get("axis_name"))
+    return tuple(axis for axis in (axes if isinstance(axes, tuple) else [axes]) if isinstance(axis, str))
+
+
+def stated_share(op: Op) -> float | None:
+    """What a kernel says of work that its shapes do not show: how many times it counts, as a rule."""
+    if re.search(r"[/(]overflow[/)]", op.scope + "/"):
+        return 0
+    stated = re.findall(r"expected=([\d.]+)", op.scope)
+    return math.prod(map(float, stated)) if stated else None
+
+
+def runs(op: Op) -> float:
+    """How often it counts in a step."""
+    return op.times if (share := stated_share(op)) is None else op.times * share
+
+
+def stored_operands(op: Op) -> list[int]:
+    """All of a kernel's, and a product's with free dimensions on both sides of a shared one."""
+    if op.name in (PALLAS, *COLLECTIVES) or op.name.startswith("dot_product_attention_"):
+        return list(range(len(op.inputs)))
     if op.name != "dot_general":
         return []
     found = []
@@ -72,15 +107,16 @@ def transposed_operands(op: Op) -> list[int]:
 def model_flops(traced: Any) -> int:
     """The FLOPs of a traced step over all devices, without what is rematerialised."""
     ops = executed(read(traced.jaxpr)).ops
-    return sum(op_flops(op) * op.times for op in ops if not is_recomputed(op))
+    counted = ((op, op_flops(op, recomputing=False)) for op in ops if not is_recomputed(op))
+    return int(sum(flops * runs(op) * op.copies for op, flops in counted if flops))
 
 
 def is_recomputed(op: Op) -> bool:
     return "rematted_computation" in op.scope
 
 
-def op_flops(op: Op) -> int:
-    """Two for each multiply-add. Attention counts in full, also where a causal mask hides half."""
+def op_flops(op: Op, recomputing: bool = True) -> int:
+    """Two for each multiply-add that is carried out, also where a mask hides its result."""
     if op.name == "dot_general":
         (contracted, _), _ = op.params["dimension_numbers"]
         return 2 * op.outputs[0].size * math.prod(op.inputs[0].shape[dim] for dim in contracted)
@@ -99,4 +135,9 @@ def op_flops(op: Op) -> int:
         query, key = op.inputs[:2]
         keys = key.shape[2 if op.params.get("layout") == 1 else 1]
         return (8 if "bwd" in op.name else 4) * query.size * keys
+    if op.name == PALLAS and (splash := re.match(r"splash_m.a_([a-z]+)", op.params["name"] or "")):
+        query, key, *_ = (v for v in op.inputs if jnp.issubdtype(v.dtype, jnp.floating))
+        return _SPLASH[splash[1]][not recomputing] * query.size * key.shape[-2]
+    if op.name == PALLAS and op.params["cost_estimate"]:
+        return op.params["cost_estimate"].flops
     return 0

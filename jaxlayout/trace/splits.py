@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxlayout.layout.record import Spec, as_spec
 from jaxlayout.trace.dimensions import Labels, labels
 from jaxlayout.trace.graph import Graph, Op, Value
-from jaxlayout.trace.primitives import BROADCAST, CAST, CONSTRAINT, RESHAPE
+from jaxlayout.trace.primitives import BROADCAST, CAST, CONSTRAINT, RESHAPE, SHARD_EDGES
 
 
 class Factor(NamedTuple):
@@ -151,6 +151,8 @@ class Specs:
         if op.name == RESHAPE:
             (old, *_), (new,) = op.inputs, op.outputs
             return Agreement([reshaped(splits[new], new.shape, old.shape)], [splits[new]])
+        if op.name in SHARD_EDGES:
+            return Agreement([splits[op.inputs[0]]], [splits[op.outputs[0]]])
         if op.name == CAST and op.outputs[0].itemsize < op.inputs[0].itemsize:
             own = splits[op.inputs[0]]
             if all_factors(own) > all_factors(splits[op.outputs[0]]):  # Narrow first, and gather afterwards.

@@ -1,6 +1,7 @@
 """The `transformer` layout: the same gradients as one device, for a fraction of the work and memory."""
 
 import functools
+import math
 import re
 
 import jax
@@ -22,7 +23,7 @@ LLAMA = ["model=llama", *SIZES, "model.kv_heads=4", "model.mlp_width=96", "model
 MODELS = {
     "gpt": ["model=gpt", *SIZES, f"model.vocab_size={tiny.VOCAB}"],
     "scanned": [*LLAMA, "model.scan=true", "model.layers=2", "model.tie=true", "loss.chunks=2"],
-    "moe": [*LLAMA, "model.experts=8", "loss.balance=1"],
+    "moe": [*LLAMA, "model.experts=8", "model.top_k=4", "loss.balance=1"],  # Enough to fill a few tiles.
     "options": [*LLAMA, *(f"++model.{key}={value}" for key, value in tiny.EVERY_OPTION.items())],
 }
 
@@ -53,6 +54,17 @@ def compiled_gradient(model, *overrides, **axes):
 one_device = functools.cache(compiled_gradient)
 
 
+def products(text):
+    """Their FLOPs at even load. The compiler's own count takes each of the experts' loops to run once."""
+    shapes = {name: re.findall(r"\d+", dims) for name, dims in re.findall(r"%(\S+) = \w+\[([\d,]*)\]", text)}
+    total = 0
+    for dot in re.finditer(r"%(\S+) = \S+ dot\(%([^,]+),.*lhs_contracting_dims=\{([\d,]*)(.*)", text):
+        summed = (shapes[dot[2]][int(dim)] for dim in re.findall(r"\d+", dot[3]))
+        trips = [0] if "overflow" in dot[4] else re.findall(r"expected=([\d.]+)", dot[4])
+        total += 2 * math.prod(map(float, (*shapes[dot[1]], *summed, *trips)))
+    return total
+
+
 def shares(model, *overrides, **axes):
     """One device's share of the work, temporaries and weights, after checking the gradients."""
     (whole, expected), (split, found) = one_device(model), compiled_gradient(model, *overrides, **axes)
@@ -60,9 +72,8 @@ def shares(model, *overrides, **axes):
 
     def costs(compiled):
         memory = compiled.memory_analysis()
-        return np.array(
-            [compiled.cost_analysis()["flops"], memory.temp_size_in_bytes, memory.output_size_in_bytes]
-        )
+        work = products(compiled.as_text()) if model == "moe" else compiled.cost_analysis()["flops"]
+        return np.array([work, memory.temp_size_in_bytes, memory.output_size_in_bytes])
 
     return *(costs(split) / costs(whole)), split.as_text()
 
@@ -105,7 +116,7 @@ def test_the_other_families_options_split_alike_under_cudnn_and_by_inference():
     assert work < 0.3 and weights < 0.3
 
 
-def test_for_cudnn_context_splits_the_heads_instead():
+def test_along_context_each_device_attends_with_whole_rows_of_its_own_heads():
     one_device("gpt")
     with cudnn_on_cpu():
         work, _, _, text = shares("gpt", context=2, tensor=2)
@@ -115,9 +126,13 @@ def test_for_cudnn_context_splits_the_heads_instead():
 
 @pytest.mark.parametrize(
     ("recipe", "mesh", "parameters"),
-    [("llama-8b", {"fsdp": 8}, 8_030_261_248), ("llama-70b", {"fsdp": 16, "tensor": 4}, 70_553_706_496)],
+    [
+        ("llama-8b", {"fsdp": 8}, 8_030_261_248),
+        ("llama-70b", {"fsdp": 16, "tensor": 4}, 70_553_706_496),
+        ("qwen3-30b-a3b", {"fsdp": 4, "expert": 8}, 30_532_122_624),
+    ],
 )
-def test_the_large_recipes_have_llama_3s_size_and_split_it_evenly(recipe, mesh, parameters):
+def test_the_large_recipes_have_their_models_size_and_split_it_evenly(recipe, mesh, parameters):
     config = load_config(recipe)
     layout = arrange(
         Blueprint.of(config), dict.fromkeys(config.mesh.axes, 1) | mesh, config.layout, config.train

@@ -8,9 +8,9 @@ from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxlayout import kernels
 from jaxlayout.models import GPT, Llama
 from jaxlayout.models.layers import Embed
-from jaxlayout.models.ragged import grouped_matmul
 from tests.models import tiny
 
 
@@ -55,28 +55,27 @@ def test_the_balancing_loss_is_1_when_even_and_peaks_when_one_expert_takes_all()
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("branch", ["cpu", "default"])
-def test_grouped_matmul_maps_and_differentiates_in_either_order(monkeypatch, branch):
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda **branches: branches[branch]())
+def test_the_experts_map_and_differentiate_in_either_order():
     random = np.random.default_rng(0)
-    x, kernels = tiny.draw(random, (2, 2, 2, 5, 3)), tiny.draw(random, (2, 4, 3, 6))
-    sizes = random.multinomial(5, [0.5, 0, 0.25, 0.25], size=(2, 2)).astype(np.int32)
+    x, gates = tiny.draw(random, (2, 2, 40, 3)), tiny.draw(random, (2, 40, 2))
+    weights = [tiny.draw(random, (2, 4, *shape)) for shape in ((3, 6), (3, 6), (6, 3))]
+    choices = random.choice([0, 0, 2, 3], gates.shape)
 
-    def by_lookup(x, kernels, sizes):
-        groups = (jnp.arange(5)[None, :, None] >= sizes.cumsum(axis=1)[:, None]).sum(axis=-1)
-        return jnp.einsum("rti,rtio->rto", x, kernels[groups])
+    def by_lookup(x, choices, gates, gate, up, down):
+        into = (jnp.einsum("ti,tkih->tkh", x, weight[choices]) for weight in (gate, up))
+        return jnp.einsum("tkh,tkhi,tk->ti", jax.nn.silu(next(into)) * next(into), down[choices], gates)
 
-    def results(matmul):
-        def loss(*operands):
-            return jnp.sin(matmul(*operands)).sum()
+    def results(experts):
+        def loss(x, weights, gates, choices):
+            return jnp.sin(experts(x, choices, gates, *weights)).sum()
 
         def members_and_examples(f):
-            return jax.vmap(jax.vmap(f, (0, None, 0)), (0, 0, None))
+            return jax.vmap(jax.vmap(f, (0, None, 0, 0)), (0, 0, None, None))
 
-        inside = members_and_examples(jax.value_and_grad(loss, (0, 1)))(x, kernels, sizes)
-        return inside, jax.grad(lambda k: members_and_examples(loss)(x, k, sizes).sum())(kernels)
+        inside = members_and_examples(jax.value_and_grad(loss, (0, 1, 2)))(x, weights, gates, choices)
+        return inside, jax.grad(lambda w: members_and_examples(loss)(x, w, gates, choices).sum())(weights)
 
-    tiny.assert_close(*(jax.jit(results, static_argnums=0)(f) for f in (grouped_matmul, by_lookup)))
+    tiny.assert_close(*(jax.jit(results, static_argnums=0)(f) for f in (kernels.experts, by_lookup)))
 
 
 def test_gpt_starts_as_gpt2_does():

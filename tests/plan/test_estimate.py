@@ -112,7 +112,7 @@ def test_on_a_gpu_the_built_in_attention_stores_no_scores():
     scores = 8 * 8192**2 * 4
     assert activations("xla") > scores > 10 * activations("auto")
     assert activations("cudnn") == activations("auto")
-    assert activations("auto", "++model.head_dim=256") > scores  # Too wide for the kernel.
+    assert activations("auto") < activations("auto", "++model.head_dim=256") < scores / 4  # In tiles.
 
 
 def test_what_does_not_fit_names_its_largest_items_and_overrides_that_help(tmp_path):

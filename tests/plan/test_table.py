@@ -15,6 +15,7 @@ STORED = Path(__file__).parent / "layouts"
 SMALL_MESH = [*mesh(data=2, fsdp=4), "data=synthetic", "data.length=64", "train.batch_size=16"]
 RECIPES = {
     "llama-70b": ["mesh.simulate=64"],
+    "qwen3-30b-a3b": ["mesh.simulate=32"],
     "llama-8b": ["mesh.simulate=8"],
     "moe": [*SMALL_MESH[3:], *mesh(fsdp=2, expert=2, tensor=2)],
     "quickstart": SMALL_MESH,

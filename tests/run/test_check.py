@@ -1,5 +1,6 @@
 """`check` passes a right step, and catches a fault planted on each path that a launch can take."""
 
+import dataclasses
 import re
 
 import jax
@@ -10,7 +11,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlayout.cli.main import main
-from jaxlayout.models import cudnn
+from jaxlayout.kernels import cudnn
 from jaxlayout.run import check, differences
 from jaxlayout.step.program import Program
 from jaxlayout.step.tuning import CpuTuning
@@ -101,12 +102,11 @@ def test_a_choice_that_rounding_tips_in_one_batch_is_no_fault(monkeypatch, check
 
 
 def test_a_fault_on_cudnns_path_alone(monkeypatch, checked):
-    def by_jaxs_own_rules(*qkv):
-        heads = PartitionSpec(None, None, "tensor") if not jax.sharding.get_abstract_mesh().empty else None
-        qkv = [jax.lax.with_sharding_constraint(x, heads) if heads else x for x in qkv[:3]]
-        return jax.nn.dot_product_attention(*qkv, is_causal=True, implementation="cudnn")
+    def with_a_window_too_many(sight, *qkv):
+        return attend(dataclasses.replace(sight, window=3), *qkv)
 
-    monkeypatch.setattr(cudnn, "attend", by_jaxs_own_rules)
+    attend = cudnn.attend
+    monkeypatch.setattr(cudnn, "attend", with_a_window_too_many)
     status, _, forms = checked(*LLAMA)
     assert status == 1
     assert failing(forms) == [f"{dtype}, split for cuDNN's attention" for dtype in ("float32", "bfloat16")]

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxlayout.models.ragged import grouped_matmul
 from jaxlayout.step.passes.low_rank import Adapted, add_low_rank
 from jaxlayout.trace.contractions import contractions
 from jaxlayout.trace.graph import executed, read
@@ -14,6 +13,14 @@ from jaxlayout.trace.origins import Origins
 from jaxlayout.trace.replay import replay
 
 IDS, SIZES = np.array([[3, 0], [5, 3]]), np.array([1, 0, 3], np.int32)
+
+
+@jax.custom_vjp
+def with_own_derivative(x, w):
+    return x @ w
+
+
+with_own_derivative.defvjp(lambda x, w: (x @ w, (x, w)), lambda kept, g: (g @ kept[1].T, kept[0].T @ g))
 
 
 def layer(h, w):
@@ -72,7 +79,7 @@ CASES = {
     "branch": (lambda x, w: lax.cond(x.sum() > 0, jax.jit(layer), jnp.dot, x, w), (8, 6), MATRIX, True),
     "mapped experts": (lambda x, w: jax.vmap(layer)(x.reshape(2, 2, 8), w), (2, 8, 6), STACK, True),
     "ragged experts": (lambda x, w: lax.ragged_dot(x, w, SIZES), (3, 8, 6), STACK, True),
-    "built-in experts": (lambda x, w: grouped_matmul(x[None], w, SIZES[None]), (3, 8, 6), STACK, True),
+    "own derivative": (with_own_derivative, (8, 6), MATRIX, True),
     "normalised": (lambda x, w: x @ (w / jnp.linalg.norm(w, axis=0)), (8, 6), MATRIX, False),
     "quantised": (lambda x, w: x @ rounded(w), (8, 6), MATRIX, False),
 }  # fmt: skip

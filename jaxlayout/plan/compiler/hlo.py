@@ -53,7 +53,8 @@ def collectives(text: str, mesh: Mapping[str, int]) -> list[Collective]:
     chains: set[tuple[str, ...]] = set()
     listed = []
     for line, computation, times in instructions(text):
-        if found := _COLLECTIVE.search(line):
+        # The experts' further rounds do not run at even load.
+        if (found := _COLLECTIVE.search(line)) and not re.search(r'op_name="[^"]*\boverflow\b', line):
             # A TPU spreads one collective over a chain of fusions, each of which repeats the instruction.
             chain = re.search(r'channel_id=(\d+).*chain_id="(\d+)"', line)
             if not chain or chain.groups() not in chains:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import jax.numpy as jnp
+
 from jaxlayout.layout.folding import fold
 from jaxlayout.layout.groups import group_of
 from jaxlayout.plan.cost.hardware import Hardware
@@ -14,7 +16,7 @@ from jaxlayout.plan.cost.partition import Share, partition
 from jaxlayout.plan.cost.traced_step import TracedStep
 from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.task import tokens_an_example
-from jaxlayout.trace.primitives import REDUCTIONS, is_recomputed
+from jaxlayout.trace.primitives import REDUCTIONS, is_recomputed, runs
 from jaxlayout.trace.splits import parts
 
 HEADROOM = 0.85
@@ -118,15 +120,15 @@ def estimate(
     compute, repeated, moved = 0.0, 0.0, 2.0 * (memory.kinds["params"] + memory.kinds["optimizer"])
     for work in share.work:
         if work.flops:
-            wide = min(shard.whole.itemsize for shard in work.inputs[:2]) > 2
-            seconds = work.flops * work.op.times / ((wide and hardware.float32_flops) or hardware.flops)
+            floats = (s.whole for s in work.inputs if jnp.issubdtype(s.whole.dtype, jnp.inexact))
+            wide = min((value.itemsize for value in floats), default=1) > 2
+            seconds = work.flops * runs(work.op) / ((wide and hardware.float32_flops) or hardware.flops)
             compute, repeated = compute + seconds, repeated + seconds * is_recomputed(work.op)
         if work.flops or work.name in REDUCTIONS:
-            moved += work.op.times * sum(s.bytes for s in (*work.inputs, *work.outputs))
+            moved += runs(work.op) * sum(s.bytes for s in (*work.inputs, *work.outputs))
     times = Times(compute, moved / hardware.memory_bandwidth, weights, activations)
 
     caveats = list(_caveats(arrangement, step, traffic))
-    caveats += ["Attention is taken to run in cuDNN's kernel, which stores no scores."] * step.takes_cudnn
     if hardware.cudnn_attention and 0.75 < memory.peak / hardware.capacity <= 1:
         caveats.append(
             "JAX takes only 75% of a GPU's memory unless you set XLA_PYTHON_CLIENT_MEM_FRACTION=0.95."
@@ -196,7 +198,7 @@ def _traffic(
         if not work.among:
             continue
         kind = "weights" if step.is_weight(work.inputs[0].whole) else "activations"
-        size = work.inputs[0].bytes * work.op.times
+        size = int(work.inputs[0].bytes * runs(work.op))
         size *= {"all-gather": parts(work.among), "all-reduce": 2}.get(work.name, 1)
         if work.name == "collective-permute":  # All of a device's part goes to the next stage.
             seconds[kind] += size * network.hop_seconds(work.among)

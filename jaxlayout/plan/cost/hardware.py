@@ -43,6 +43,10 @@ class Hardware:
         return int(self.memory_gib * 2**30)
 
     @property
+    def platform(self) -> str:
+        return "tpu" if self.torus else "gpu"
+
+    @property
     def tpu(self) -> str | None:
         """The generation, as the TPU compiler names it."""
         return self.name.partition("-")[0] if self.torus and self.device_kinds else None

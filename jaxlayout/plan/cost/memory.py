@@ -7,12 +7,21 @@ stays a recipe over the buffers it came from, until storing it would free at lea
 from collections import Counter
 from dataclasses import dataclass
 
-from jaxlayout.plan.cost.partition import COLLECTIVES, Shard, Share, Work
+from jaxlayout.plan.cost.partition import Shard, Share, Work
 from jaxlayout.trace.graph import Loop
-from jaxlayout.trace.primitives import CONSTRAINT, SCATTERS, SPREADS, UNFUSED, VIEWS, transposed_operands
+from jaxlayout.trace.primitives import (
+    COLLECTIVES,
+    CONSTRAINT,
+    SCATTERS,
+    SHARD_EDGES,
+    SPREADS,
+    UNFUSED,
+    VIEWS,
+    stored_operands,
+)
 
-_STORED = {*UNFUSED, *COLLECTIVES}
-_VIEWS = (*VIEWS, CONSTRAINT)
+_STORED = {*UNFUSED, *COLLECTIVES.values()}
+_VIEWS = (*VIEWS, *SHARD_EDGES, CONSTRAINT)
 
 
 @dataclass(eq=False, slots=True)
@@ -108,7 +117,7 @@ class _Timeline:
         if name == "collect":
             self._release(work.inputs)
             return
-        for place in transposed_operands(work.op) if work.flops else ():
+        for place in stored_operands(work.op) if work.is_own else ():
             self._force(work.inputs[place])
         inputs = work.inputs[1:] if name == "leave" else work.inputs
         sources = frozenset().union(*(self.sources.get(shard, ()) for shard in inputs))

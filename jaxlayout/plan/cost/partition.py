@@ -5,10 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from jaxlayout.trace.graph import SHIFT, Loop, Op, Value
-from jaxlayout.trace.primitives import BROADCAST, CAST, CONSTRAINT, SUMS, VIEWS, op_flops
-from jaxlayout.trace.splits import Factor, Specs, Split, all_factors, parts
-
-COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
+from jaxlayout.trace.primitives import (
+    BROADCAST,
+    CAST,
+    COLLECTIVES,
+    CONSTRAINT,
+    SUMS,
+    VIEWS,
+    collective_axes,
+    op_flops,
+)
+from jaxlayout.trace.splits import Factor, Specs, Split, all_factors, factors_of, parts
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +36,8 @@ class Work:
     flops: float = 0
     among: frozenset[Factor] = frozenset()
     """A collective's devices."""
+    is_own: bool = True
+    """Whether it is `op` itself, and not a move that the compiler adds for it."""
 
     @property
     def loop(self) -> Loop | None:
@@ -42,7 +51,7 @@ class Share:
 
 
 def partition(specs: Specs, mesh: Mapping[str, int]) -> Share:
-    return _Partitioner(specs, specs.spread(mesh)).run()
+    return _Partitioner(specs, mesh).run()
 
 
 def _shard(value: Value, split: Split, unsummed: frozenset[Factor] = frozenset()) -> Shard:
@@ -54,9 +63,9 @@ def _shard(value: Value, split: Split, unsummed: frozenset[Factor] = frozenset()
 
 
 class _Partitioner:
-    def __init__(self, specs: Specs, splits: Mapping[Value, Split]) -> None:
-        self.specs, self.splits = specs, splits
-        self.shards = {value: _shard(value, splits[value]) for value in specs.graph.inputs}
+    def __init__(self, specs: Specs, mesh: Mapping[str, int]) -> None:
+        self.specs, self.mesh, self.splits = specs, mesh, specs.spread(mesh)
+        self.shards = {value: _shard(value, self.splits[value]) for value in specs.graph.inputs}
         self.share = Share(list(self.shards.values()))
         self.moved: dict[tuple[Value, Split, Loop | None], Shard] = {}
         self.remade: set[Value] = set()
@@ -80,6 +89,10 @@ class _Partitioner:
             self.shards.update(zip(op.outputs, outputs, strict=True))
             if op.name == SHIFT:
                 self._move("collective-permute", inputs[0], outputs[0], frozenset(needed[0][0]), op)
+            elif op.name in COLLECTIVES:
+                among = frozenset(f for a in collective_axes(op) for f in factors_of(a, self.mesh.get(a, 1)))
+                name = COLLECTIVES[op.name] if among else "reshape"
+                self.share.work.append(Work(name, inputs, outputs, op, among=among))
             else:
                 self.share.work.append(Work(op.name, inputs, outputs, op, op_flops(op) / pieces))
         return self.share
@@ -142,5 +155,5 @@ class _Partitioner:
         return shard
 
     def _move(self, name: str, old: Shard, new: Shard, among: frozenset[Factor], op: Op) -> Shard:
-        self.share.work.append(Work(name, [old], [new], op, among=among))
+        self.share.work.append(Work(name, [old], [new], op, among=among, is_own=False))
         return new

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxlayout.kernels.call import on_platform
 from jaxlayout.layout.mesh import abstract_mesh
 from jaxlayout.plan.cost.hardware import Hardware
 from jaxlayout.step import update
@@ -12,9 +13,9 @@ from jaxlayout.step.passes import gather
 from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.program import Program
 from jaxlayout.trace.dimensions import is_known
-from jaxlayout.trace.graph import Op, Value, every, executed, read
+from jaxlayout.trace.graph import PARTITIONED, Op, Value, every, executed, read
 from jaxlayout.trace.origins import DATA, Origins
-from jaxlayout.trace.primitives import PRODUCTS, is_recomputed
+from jaxlayout.trace.primitives import PALLAS, PRODUCTS, is_recomputed, op_flops, stated_share
 from jaxlayout.trace.splits import Specs
 
 _SCORES = "BTNH,BSNH->BNTS"
@@ -25,7 +26,8 @@ class TracedStep:
     def __init__(self, arrangement: Arrangement, hardware: Hardware) -> None:
         # The guard pins each product to the very splits that are priced here, so it is left out.
         program = Program(arrangement, abstract_mesh(arrangement.layout.mesh))
-        tree = read(program.trace_step(guarded=False).jaxpr)
+        with on_platform(hardware.platform):
+            tree = read(program.trace_step(guarded=False).jaxpr)
         graph = executed(tree, "tpu" if hardware.torus else "cuda")
         state, batch = (
             dict(sorted(program.packing.shapes(program.abstract_state).items())),
@@ -34,9 +36,10 @@ class TracedStep:
         arguments = jax.tree.leaves((state, program.abstract_counter, batch))
         self.specs = Specs(graph, [a.sharding.spec for a in arguments], [a.sharding for a in state.values()])
         self.graph, self.fields = self.specs.graph, len(batch)
-        self.has_while_loop = any(op.name == "while" for op in every(tree.ops))
-        self.takes_cudnn = any(op.name.startswith("dot_product_attention_") for op in graph.ops)
-        self.unknown = sorted({op.name for op in graph.ops if not is_known(op)})
+        self.has_while_loop = any(op.name == "while" and stated_share(op) is None for op in every(tree.ops))
+        self.unknown = sorted(
+            {op.name for op in graph.ops if not is_known(op) or (op.name == PALLAS and not op_flops(op))}
+        )
 
         origins = Origins(self.graph, [*state, "step", *(DATA + name for name in sorted(batch))])
         self._weights = origins.weights
@@ -79,8 +82,9 @@ def signature(arrangement: Arrangement) -> Any:
     """Equal for two arrangements of a blueprint whose traced steps differ only in the sizes of mesh axes."""
     layout, step = arrangement.layout, arrangement.step
     specs = [(a.spec, a.memory) for a in (*layout.arrays.values(), *arrangement.inputs.values())]
-    # Where a `split` lands on a module's output depends on the sizes.
+    # Where a `split` lands on a module's output depends on the sizes, and so do the shapes in a `shard_map`.
     by_size = any(rule.split or rule.min_size for rule in step.rules.activations.values())
+    by_size |= any(op.name in PARTITIONED for op in every(arrangement.blueprint.task.graph.ops))
     mesh = tuple(size if by_size else size > 1 for size in layout.mesh.values())
     return tuple(specs), mesh, layout.stages and layout.stages.count, repr(step.rules), repr(step.train)
 

@@ -26,6 +26,7 @@ def render_page(report: Report, overrides: Sequence[str]) -> str:
         "memory": [[wording.KINDS.get(g, g), size] for g, size in layout.bytes_per_device().items()],
         "pipeline": wording.pipeline(report.arrangement),
         "inferred": [printable(line) for line in report.arrangement.findings],
+        "kernels": report.kernels,
         "remedies": [wording.remedy(remedy) for remedy in report.remedies],
         "search": report.search and _search(report.search),
         "compiled": compiled

@@ -14,8 +14,10 @@ from jaxlayout.sizes import format_bytes
 
 def print_report(report: Report) -> None:
     if report.search:
+        _say(*report.kernels)
         return _print_search(report.search, report.compiled)
     print_layout(report.arrangement)
+    _say(*report.kernels)
     if report.estimate:
         _print_estimate(report.estimate)
     if report.remedies:

@@ -196,6 +196,13 @@ def _as_kernel(factor: Any, like: Any, dim: int) -> Any:
     return jnp.broadcast_to(factor.swapaxes(dim, -1)[..., 0], shape).astype(like.dtype)
 
 
+def stacked(shapes: Pair) -> Callable[[Pair, Any], Pair] | None:
+    """From a stack of matrices' factors, and the stack, to (stack, in, rank) and (stack, rank, out)."""
+    if not (order := _ordered(shapes, [1], 2)):
+        return None
+    return lambda pair, weight: (_as_kernel(pair[order[0]], weight, 2), _as_kernel(pair[order[1]], weight, 1))
+
+
 def _convolution(op: Op, shapes: Pair) -> Term | None:
     numbers, groups = op.params["dimension_numbers"], op.params["feature_group_count"]
     (free, *summed), channel = numbers.rhs_spec, numbers.out_spec[1]

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxlayout.layout.record import Spec
 from jaxlayout.trace.dimensions import slides
 from jaxlayout.trace.graph import PARTITIONED, Graph, Op, Value, every, flat, read
 from jaxlayout.trace.primitives import PRODUCTS
@@ -40,6 +41,13 @@ class Pins:
         self.mesh, self._unsure = mesh, unsure
         self.specs = Specs(replace(graph, ops=flat(graph.ops)), inputs, outputs)
         self._splits = self.specs.spread(mesh.shape)
+
+    def spec(self, value: Value) -> Spec:
+        """An axis that is shared out over several dimensions counts for the first."""
+        spec: list[tuple[str, ...]] = []
+        for factors in self._splits.get(value, ((),) * len(value.shape)):
+            spec.append(tuple(dict.fromkeys(f.axis for f in factors if not any(f.axis in a for a in spec))))
+        return tuple(spec)
 
     def agreement(self, op: Op) -> Agreement:
         return self.specs.agree(op, self._splits)

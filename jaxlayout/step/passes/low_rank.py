@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxlayout.kernels.expert_layer import WEIGHTS, Experts
 from jaxlayout.step.passes import factors
 from jaxlayout.step.passes.factors import Pair
-from jaxlayout.trace.graph import SEALED, Graph, Op, Value, every, executed
+from jaxlayout.trace.graph import KERNEL, SEALED, Graph, Op, Value, every, executed
 from jaxlayout.trace.primitives import PRODUCTS, REARRANGEMENTS
 from jaxlayout.trace.replay import bind, edited, replay
 
@@ -97,6 +98,8 @@ class _Editor:
             return None if changes.keys().isdisjoint(op.outputs) else [replace(op, edited=True)]
         if self._crosses(op, around) or self._passes(op):
             return None
+        if op.name == KERNEL and (adapted := self._adapted_kernel(op)):
+            return [adapted]
         steps: list[Op] = []
         place = max(place for place, value in enumerate(op.inputs) if value in changes)
         term = _term(op, place, changes[op.inputs[place]].shapes)
@@ -125,6 +128,25 @@ class _Editor:
             Op(_MERGE, [value, *change.inputs], [whole], params, "", None, source=use and use.source, run=run)
         )
         return whole
+
+    def _adapted_kernel(self, op: Op) -> Op | None:
+        """The experts take their weights' factors as further operands."""
+        kernel, count = op.params["kernel"], len(op.inputs)
+        changes = {place: self._changes[v] for place, v in enumerate(op.inputs) if v in self._changes}
+        if not isinstance(kernel, Experts) or not changes.keys() <= set(WEIGHTS):
+            return None
+        matrices = {place: factors.stacked(change.shapes) for place, change in changes.items()}
+        if not all(matrices.values()):
+            return None
+
+        def run(*arrays: Any) -> list[Any]:
+            left = iter(arrays[count:])
+            pairs = {p: c.make(*itertools.islice(left, len(c.inputs))) for p, c in changes.items()}
+            own = {p: convert(pairs[p], arrays[p]) for p, convert in matrices.items() if convert}
+            return [kernel.with_factors(arrays[:count], own)]
+
+        inputs = [*op.inputs, *(value for change in changes.values() for value in change.inputs)]
+        return replace(op, name="adapted", inputs=inputs, bodies=(), run=run)
 
     def _crosses(self, op: Op, around: tuple[Op, ...]) -> bool:
         """Whether it is an edge by which a weight is handed on unchanged, as NNX hands back its state."""
@@ -179,7 +201,7 @@ def _term(op: Op, place: int, shapes: Any) -> factors.Term | None:
     """What a pair of factors adds to the operation's result, where that is linear in them."""
     if op.name not in SEALED:
         return factors.term(op, place, shapes)
-    # A product that brings its own derivative, as the built-in experts' does, is opened for the factors.
+    # A product that brings its own derivative is opened for the factors.
     opened = executed(Graph(op.inputs, [op], op.outputs))
     products = [inner for inner in opened.ops if inner.name in PRODUCTS]
     if len(op.outputs) != 1 or len(products) != 1 or not all(map(_only_moves_data, every(op.bodies[0]))):

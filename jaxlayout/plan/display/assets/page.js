@@ -204,7 +204,9 @@ byId("summary").textContent = [plan.hardware, `${devices} device${devices > 1 ? 
 showMemory();
 if (plan.verdict) showCosts();
 if (plan.pipeline) fill("pipeline", make("p", "", plan.pipeline[0]), table(["stage", "blocks", "state on a device"], plan.pipeline[1]));
-if (plan.inferred.length) fill("inferred", ...plan.inferred.map((line) => make("p", "", line)));
+for (const part of ["inferred", "kernels"]) {
+  if (plan[part].length) fill(part, ...plan[part].map((line) => make("p", "", line)));
+}
 if (plan.search) showSearch(plan.search);
 if (plan.compiled) showCompiled(plan.compiled);
 plan.arrays.forEach((array, number) => byId("picker").add(new Option(array.path, number)));
