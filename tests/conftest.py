@@ -7,6 +7,8 @@ import tempfile
 import jax
 from hypothesis import HealthCheck, settings
 
+pytest_plugins = ["tests.buckets"]
+
 _scratch = tempfile.mkdtemp(prefix="jaxlayout-tests-")
 atexit.register(shutil.rmtree, _scratch, ignore_errors=True)
 

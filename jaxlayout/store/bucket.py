@@ -1,0 +1,254 @@
+"""The `Store` of an S3 or GCS bucket, where nothing is renamed and nothing appended to."""
+
+import contextlib
+import errno
+import fnmatch
+import io
+import math
+import os
+import re
+import tempfile
+import threading
+import uuid
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from jaxlayout.errors import UserError
+from jaxlayout.store import listing
+from jaxlayout.store.address import Address
+from jaxlayout.store.connection import SETTINGS, Connection
+from jaxlayout.store.interface import COMMIT_FILE, MARK_FILE, UNFINISHED, File, Mirror, Store
+from jaxlayout.store.lease import Lease
+
+_buckets: dict[tuple[str | None, ...], "Bucket"] = {}
+_connecting = threading.Lock()
+
+
+def connect(address: Address) -> "Bucket":
+    identity = (address.scheme, address.bucket_name, *map(os.environ.get, SETTINGS))
+    with _connecting:
+        if identity not in _buckets:
+            _buckets[identity] = Bucket(Connection(address))
+        return _buckets[identity]
+
+
+class Bucket(Store):
+    """Its paths are `Address`es."""
+
+    is_remote = True
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._files = connection, connection.files
+        self._leases: list[Lease] = []
+        self._attempts: dict[Address, bytes] = {}
+        """What this process wrote in the mark of each folder that it is filling."""
+
+    def has(self, path: Any) -> bool:
+        return self.wait(self._files.read(path.key, byte_range=slice(0, 0))).state == "value"
+
+    def names(self, folder: Any) -> list[str]:
+        """Of all the files below a folder."""
+        keys = self.wait((self._files / folder.prefix).list())
+        return sorted(key.decode() for key in keys if key and not key.endswith(b"/"))
+
+    def stat(self, path: Any) -> File:
+        return listing.stat(path, self._connection)
+
+    def walk(self, folder: Any) -> list[File]:
+        return listing.walk(folder, self._connection)
+
+    def glob(self, pattern: Any) -> list[File]:
+        parts, folder = pattern.key.split("/"), pattern
+        if not re.search(r"[*?[]", pattern.key):
+            return [self.stat(pattern)] if pattern.is_file() else self.walk(pattern)
+        while re.search(r"[*?[]", folder.key):
+            folder = folder.parent
+        return [file for file in self.walk(folder) if _matches(parts, cast(Any, file.path).key.split("/"))]
+
+    def read(self, path: Any, start: int = 0, stop: int | None = None) -> bytes:
+        try:
+            found = self.wait(self._files.read(path.key, byte_range=slice(start, stop)))
+        except ValueError as error:
+            raise OSError(errno.EIO, "It is shorter than it was", str(path)) from error
+        if found.state != "value":
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+        return found.value
+
+    def open(self, file: File) -> BinaryIO:
+        return io.BufferedReader(_Ranges(self, file), 1 << 16)
+
+    def blocks(self, path: Any) -> Iterator[bytes]:
+        yield self.read(path)
+
+    def read_files(self, folder: Any, names: Sequence[str]) -> dict[str, bytes | None]:
+        results = map(self.wait, [self._files.read(folder.prefix + name) for name in names])
+        return {n: r.value if r.state == "value" else None for n, r in zip(names, results, strict=True)}
+
+    def kvstore(self, folder: Any, below: str = "") -> dict[str, Any]:
+        return self._connection.spec(folder.prefix + below)
+
+    def context(self) -> Any:
+        return self._connection.context
+
+    def wait(self, future: Any) -> Any:
+        return self._connection.wait(future)
+
+    def write_files(self, folder: Any, files: Mapping[str, bytes | None]) -> None:
+        """None deletes one."""
+        self._send(folder, files.items(), at_once=64)
+
+    def _send(self, folder: Address, files: Iterable[tuple[str, bytes | None]], at_once: int) -> None:
+        writes: deque[Any] = deque()
+        for name, content in files:
+            for lease in list(self._leases):
+                if folder.prefix.startswith(lease.folder.prefix):
+                    lease.confirm()
+            writes.append(self._files.write(folder.prefix + name, content))
+            if len(writes) >= at_once:
+                self.wait(writes.popleft())
+        for write in writes:
+            self.wait(write)
+
+    def replace_file(self, path: Any, text: str) -> None:
+        path.write_text(text)
+
+    def append(self, path: Any, text: str, durably: bool = False) -> None:
+        if text:
+            path.write_bytes((self.read_files(path.parent, [path.name])[path.name] or b"") + text.encode())
+
+    def move(self, source: Any, target: Any) -> None:
+        if source.is_file():
+            target.write_bytes(source.read_bytes())
+            return source.unlink()
+        names = self.names(source)
+        for group in ([n for n in names if n != COMMIT_FILE], [n for n in names if n == COMMIT_FILE]):
+            self._send(target, ((name, self.read(source / name)) for name in group), at_once=4)
+        return self.remove(source)
+
+    def delete(self, path: Any) -> None:
+        if names := self.names(path):
+            self.write_files(path, dict.fromkeys(names))
+        elif path.is_file():
+            path.unlink()
+
+    def mirror(self, folder: Any, fetch: bool = False) -> Mirror:
+        return _Copy(self, folder, fetch)
+
+    def free_bytes(self, path: Any) -> float:
+        return math.inf
+
+    def lock(self, folder: Any) -> Lease:
+        return Lease(folder, self._connection, self._leases)
+
+    def stage(self, path: Any) -> Path:
+        self.refuse_if_taken(path)
+        self.clear_attempts(path)
+        self._attempts[path] = uuid.uuid4().hex.encode()
+        self.write_files(path, {MARK_FILE: self._attempts[path]})
+        return path
+
+    def publish(self, staging: Any, path: Any, commit_text: bytes) -> None:
+        if not self._is_filling(path):
+            raise UserError(f"Another writer has begun {path} anew. Let only one write there.")
+        self.write_files(path, {COMMIT_FILE: commit_text})
+        del self._attempts[path]
+        self.write_files(path, {MARK_FILE: None})
+
+    def abandon(self, staging: Any) -> None:
+        with contextlib.suppress(OSError, UserError):
+            if self._is_filling(staging):
+                self.remove(staging)
+
+    def _is_filling(self, path: Any) -> bool:
+        return (
+            path in self._attempts and self.read_files(path, [MARK_FILE])[MARK_FILE] == self._attempts[path]
+        )
+
+    def is_whole(self, path: Any) -> bool:
+        return UNFINISHED not in path.name and self.has(path / COMMIT_FILE)
+
+    def is_taken(self, path: Any) -> bool:
+        names = self.names(path)
+        return (MARK_FILE not in names or COMMIT_FILE in names) if names else path.is_file()
+
+    def clear_attempts(self, path: Any) -> None:
+        if self.has(path / MARK_FILE) and not self.is_whole(path):
+            self.remove(path)
+
+    def remove(self, path: Any) -> None:
+        self.write_files(path, {MARK_FILE: b"removing"})
+        self.write_files(path, {COMMIT_FILE: None})
+        self.write_files(path, dict.fromkeys(name for name in self.names(path) if name != MARK_FILE))
+        self.write_files(path, {MARK_FILE: None})
+
+
+class _Copy(Mirror):
+    """A temporary folder, which goes when this object does."""
+
+    def __init__(self, bucket: Bucket, folder: Address, fetch: bool) -> None:
+        self._bucket, self._folder = bucket, folder
+        self._temporary = tempfile.TemporaryDirectory(prefix="jaxlayout-")
+        super().__init__(Path(self._temporary.name))
+        for name in bucket.names(folder) if fetch else ():
+            if not {"", ".", ".."} & set(name.split("/")):
+                (self.local / name).parent.mkdir(parents=True, exist_ok=True)
+                (self.local / name).write_bytes(bucket.read(folder / name))
+        self._sent = self._versions()
+
+    def _versions(self) -> dict[str, tuple[int, int]]:
+        found = {str(p.relative_to(self.local)): p.stat() for p in self.local.rglob("*") if p.is_file()}
+        return {name: (stat.st_size, stat.st_mtime_ns) for name, stat in found.items()}
+
+    def upload(self) -> None:
+        now = self._versions()
+        changed = (name for name in now if now[name] != self._sent.get(name))
+        self._bucket._send(self._folder, ((n, (self.local / n).read_bytes()) for n in changed), at_once=2)
+        self._bucket.write_files(self._folder, dict.fromkeys(self._sent.keys() - now.keys()))
+        self._sent = now
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        with self._temporary:
+            super().__exit__(kind)
+
+
+class _Ranges(io.RawIOBase):
+    """A request for each read."""
+
+    def __init__(self, bucket: Bucket, file: File) -> None:
+        self._bucket, self._file, self._at = bucket, file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._file.size)[whence]
+        return self._at
+
+    def readall(self) -> bytes:
+        return self._next(self._file.size)
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._next(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+    def _next(self, most: int) -> bytes:
+        start, stop = self._at, min(self._at + most, self._file.size)
+        content = self._bucket.read(self._file.path, start, stop) if start < stop else b""
+        self._at += len(content)
+        return content
+
+
+def _matches(pattern: Sequence[str], names: Sequence[str]) -> bool:
+    """Whether the path or one of its folders matches. As in a shell, no wildcard matches a leading dot."""
+    if not pattern or not names:
+        return not pattern
+    is_hidden = names[0].startswith(".") and not pattern[0].startswith(".")
+    if pattern[0] == "**":
+        return _matches(pattern[1:], names) or (not is_hidden and _matches(pattern, names[1:]))
+    return not is_hidden and fnmatch.fnmatchcase(names[0], pattern[0]) and _matches(pattern[1:], names[1:])

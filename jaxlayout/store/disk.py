@@ -1,0 +1,315 @@
+"""The `Store` of a file system, be it one with no locks or one that cannot rename a folder."""
+
+import atexit
+import contextlib
+import errno
+import fcntl
+import glob
+import hashlib
+import os
+import re
+import secrets
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from jaxlayout.errors import UserError, log
+from jaxlayout.store.interface import (
+    COMMIT_FILE,
+    LOCK_FILE,
+    MARK_FILE,
+    UNFINISHED,
+    File,
+    Mirror,
+    Store,
+    in_use,
+)
+
+ATTEMPT = rf"\.[0-9a-f]{{8}}{re.escape(UNFINISHED)}"
+"""What the name of a folder that is being written or removed adds to its own."""
+_MISREAD = r"(?s)^.*(?:\\|[\ud800-\udfff]|\.__lock(?=/))[^/]*"
+"""A path up to the last name that TensorStore misreads: one with a backslash, not UTF-8, or like a lock's."""
+_aliases: dict[str, str] = {}
+"""For such paths, the temporary links that TensorStore is given in their place."""
+
+
+class Disk(Store):
+    is_remote = False
+
+    def stat(self, path: Path) -> File:
+        found = os.stat(path)
+        if stat.S_ISDIR(found.st_mode):
+            raise FileNotFoundError(errno.ENOENT, "It is a folder", str(path))
+        return File(path, found.st_size, str(found.st_mtime_ns))
+
+    def walk(self, folder: Path) -> list[File]:
+        paths = (
+            Path(parent, name) for parent, _, names in os.walk(folder, followlinks=True) for name in names
+        )
+        return sorted(self.stat(path) for path in paths if path.is_file())
+
+    def glob(self, pattern: Path) -> list[File]:
+        matches = map(Path, glob.glob(str(pattern), recursive=True))
+        return sorted({file for m in matches for file in (self.walk(m) if m.is_dir() else [self.stat(m)])})
+
+    def read(self, path: Path, start: int = 0, stop: int | None = None) -> bytes:
+        with open(path, "rb") as file:
+            file.seek(start)
+            return file.read(-1 if stop is None else stop - start)
+
+    def open(self, file: File) -> BinaryIO:
+        return open(file.path, "rb")
+
+    def blocks(self, path: Path) -> Iterator[bytes]:
+        with open(path, "rb") as file:
+            while block := file.read(1 << 20):
+                yield block
+
+    def read_files(self, folder: Path, names: Sequence[str]) -> dict[str, bytes | None]:
+        files = self._files(folder)
+        results = [read.result() for read in [files.read(name) for name in names]]
+        return {n: r.value if r.state == "value" else None for n, r in zip(names, results, strict=True)}
+
+    def kvstore(self, folder: Path, below: str = "") -> dict[str, Any]:
+        path = re.sub(_MISREAD, lambda match: _alias(match[0]), f"{folder}/")
+        # Each file has one writer, in a folder that is not yet published, so it needs no lock and no rename.
+        locking = {"file_io_locking": {"mode": "non_atomic"}}
+        return {"driver": "file", "path": path + below, "context": locking}
+
+    def context(self) -> Any:
+        import tensorstore as ts
+
+        return ts.Context()
+
+    def wait(self, future: Any) -> Any:
+        return future.result()
+
+    def _files(self, folder: Path) -> Any:
+        import tensorstore as ts
+
+        return ts.KvStore.open(self.kvstore(folder)).result()
+
+    def write_files(self, folder: Path, files: Mapping[str, bytes]) -> None:
+        opened = self._files(folder)
+        writes = [opened.write(name, content) for name, content in files.items()]
+        for write in writes:
+            write.exception()  # None may still be running when a failure has the folder removed.
+        for write in writes:
+            write.result()
+
+    def replace_file(self, path: Path, text: str) -> None:
+        draft = path.with_name(f".{path.name}.new")
+        _write(draft, "w", text, durably=True)
+        draft.replace(path)
+
+    def append(self, path: Path, text: str, durably: bool = False) -> None:
+        _write(path, "a", text, durably)
+
+    def move(self, source: Path, target: Path) -> None:
+        try:
+            os.rename(source, target)
+        except OSError:  # A mounted bucket refuses a folder, with one of many codes, so there its files move.
+            if not source.is_dir():
+                raise
+            target.mkdir()
+            (target / MARK_FILE).touch()
+            sync(target)
+            places = {old: target / old.relative_to(source) for old in sorted(source.rglob("*"))}
+            folders = [places.pop(old) for old in list(places) if old.is_dir() and not old.is_symlink()]
+            for folder in folders:
+                folder.mkdir()
+            _rename_all(places)
+            sync(*folders, target)
+            (target / MARK_FILE).unlink()
+            sync(target)
+            self.delete(source)
+        sync(target.parent)
+
+    def delete(self, path: Path) -> None:
+        if path.is_symlink() or path.is_file():
+            path.unlink()
+        else:
+            shutil.rmtree(path)
+
+    def mirror(self, folder: Path, fetch: bool = False) -> Mirror:
+        folder.mkdir(parents=True, exist_ok=True)
+        return Mirror(folder)
+
+    def free_bytes(self, path: Path) -> float:
+        return shutil.disk_usage(next(parent for parent in path.parents if parent.exists())).free
+
+    def lock(self, folder: Path) -> "_FileLock":
+        return _FileLock(folder)
+
+    def stage(self, path: Path) -> Path:
+        self.refuse_if_taken(path)
+        self.clear_attempts(path)
+        staging = _unfinished_name(path)
+        staging.mkdir(parents=True, exist_ok=True)
+        try:
+            self.replace_file(staging / MARK_FILE, "")  # Where no file can be renamed, this fails at once.
+        except OSError:
+            self.abandon(staging)
+            raise
+        return staging
+
+    def publish(self, staging: Path, path: Path, commit_text: bytes) -> None:
+        # Fails if a second writer cleared this folder meanwhile, in which case only a part of it is here.
+        (staging / MARK_FILE).unlink()
+        self.write_files(staging, {COMMIT_FILE: commit_text})
+        try:
+            self.move(staging, path)
+        except BaseException:
+            if _is_marked(path):
+                self.remove(path)
+            raise
+
+    def abandon(self, staging: Path) -> None:
+        with contextlib.suppress(OSError):
+            self.delete(staging)
+
+    def is_whole(self, path: Path) -> bool:
+        return UNFINISHED not in path.name and not _is_marked(path)
+
+    def is_taken(self, path: Path) -> bool:
+        return (path.exists() or os.path.islink(path)) and not _is_marked(path)
+
+    def clear_attempts(self, path: Path) -> None:
+        for attempt in [path] * _is_marked(path) + _attempts(path):
+            self.remove(attempt)
+
+    def remove(self, path: Path) -> None:
+        doomed = _unfinished_name(path)
+        try:
+            os.rename(path, doomed)
+        except OSError:  # As in `move`.
+            if path.is_symlink():
+                raise
+            doomed.mkdir()
+            (path / MARK_FILE).touch()
+            for child in sorted(path.iterdir(), key=lambda child: child.name == MARK_FILE):
+                self.delete(child)
+            path.rmdir()
+        self.delete(doomed)
+
+
+class _FileLock:
+    """The kernel's, so it ends with the process that holds it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._file = folder, folder / LOCK_FILE
+        self._made: list[Path] = []
+        self._descriptors: list[int] = []
+        self._owns_file = False
+
+    def take(self) -> None:
+        self._made += takewhile(lambda path: not path.exists(), (self._folder, *self._folder.parents))
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._owns_file = not self._file.exists()
+        descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            self._flock(descriptor, fcntl.LOCK_EX)
+        except UserError:
+            os.close(descriptor)
+            raise
+        except OSError as error:
+            log.warning(f"Cannot lock {self._folder} ({error.strerror}), so nothing keeps a second run out.")
+        if not os.fstat(descriptor).st_nlink:  # Its holder removed it while this process waited.
+            os.close(descriptor)
+            return self.take()
+        return self._descriptors.append(descriptor)
+
+    def use(self) -> None:
+        self._owns_file = True
+
+    def release(self) -> None:
+        with contextlib.suppress(OSError, IndexError):
+            descriptor = self._descriptors.pop()
+            try:
+                if self._owns_file:
+                    self._file.unlink()
+            finally:
+                os.close(descriptor)
+        with contextlib.suppress(OSError):
+            for folder in self._made:
+                os.rmdir(folder)  # Fails, as it should, once the run has written anything.
+
+    def refuse_if_held(self) -> None:
+        with contextlib.suppress(OSError), open(self._file) as file:
+            self._flock(file.fileno(), fcntl.LOCK_SH)
+
+    def _flock(self, descriptor: int, kind: int) -> None:
+        for _ in range(10):  # Another process may only be looking, or on its way out.
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+                return
+            time.sleep(0.05)
+        raise in_use(self._folder)
+
+
+def sync(*folders: Path) -> None:
+    for folder in folders:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _write(path: Path, mode: str, text: str, durably: bool) -> None:
+    with open(path, mode, encoding="utf-8") as file:
+        file.write(text)
+        if durably:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _rename_all(places: Mapping[Path, Path]) -> None:
+    with ThreadPoolExecutor(32) as pool:
+        try:
+            renames = pool.map(os.rename, places, places.values())
+        except RuntimeError:  # Python is exiting and lends no more threads, but a save must still finish.
+            pool.shutdown()
+            renames = (os.rename(old, new) for old, new in places.items() if os.path.lexists(old))
+        list(renames)
+
+
+def _alias(folder: str) -> str:
+    if not os.path.islink(_aliases.get(folder, "")):
+        _aliases[folder] = os.path.join(tempfile.mkdtemp(prefix="jaxlayout-"), "link")
+        os.symlink(folder, _aliases[folder])
+    return _aliases[folder]
+
+
+@atexit.register  # On import, so that it runs after the wait for a last save.
+def _remove_aliases() -> None:
+    for link in _aliases.values():
+        shutil.rmtree(os.path.dirname(link), ignore_errors=True)
+
+
+def _is_marked(path: Path) -> bool:
+    """A folder is empty just before it gets its mark and just after, and then an attempt lies beside it."""
+    empty = path.is_dir() and not any(path.iterdir())
+    return any(_attempts(path)) if empty else (path / MARK_FILE).exists()
+
+
+def _attempts(path: Path) -> list[Path]:
+    pattern = re.escape(_stem(path)) + ATTEMPT
+    siblings = path.parent.iterdir() if path.parent.exists() else ()
+    return [sibling for sibling in siblings if re.fullmatch(pattern, sibling.name)]
+
+
+def _unfinished_name(path: Path) -> Path:
+    return path.parent / f"{_stem(path)}.{secrets.token_hex(4)}{UNFINISHED}"
+
+
+def _stem(path: Path) -> str:
+    """What the names of attempts on `path` begin with. It leaves room for their ending."""
+    name = os.fsencode(re.sub(f"{ATTEMPT}$", "", path.name))
+    return os.fsdecode(name) if len(name) <= 224 else hashlib.sha256(name).hexdigest()

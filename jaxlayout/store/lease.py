@@ -1,0 +1,139 @@
+"""A bucket's lock: an object that its holder writes again and again, each time only if no other has.
+
+No two clocks are compared. A successor takes over once it has itself seen the object unchanged for a whole
+term, and a holder changes nothing unless it began a renewal that succeeded within half of one.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+from jaxlayout.errors import UserError, log
+from jaxlayout.store.address import Address
+from jaxlayout.store.connection import Connection
+from jaxlayout.store.interface import LOCK_FILE, in_use
+
+_RENEWALS_A_TERM = 10
+
+
+class Lease:
+    def __init__(self, folder: Address, connection: Connection, held: list["Lease"]) -> None:
+        """`held` lists this lease from `take` to `release`."""
+        self.folder, self._connection, self._held = folder, connection, held
+        self._key, self._term = folder.prefix + LOCK_FILE, connection.patience / 4
+        self._me = {"id": uuid.uuid4().hex, "host": socket.gethostname(), "pid": os.getpid()}
+        self._generation, self._renewed_at, self._is_lost = b"", 0.0, False
+        self._renewing, self._released = threading.Lock(), threading.Event()
+
+    def take(self) -> None:
+        self._generation = self._outwait(for_a_term=True).stamp.generation
+        if not self._put():
+            raise in_use(self.folder)
+        self._held.append(self)
+        threading.Thread(target=self._keep, name="jaxlayout-lease", daemon=True).start()
+
+    def use(self) -> None:
+        """Taking it has already replaced a killed run's."""
+
+    def release(self) -> None:
+        if self not in self._held or self._released.is_set():
+            return
+        self._released.set()
+        self._held.remove(self)
+        if self._renewing.acquire(timeout=2):  # Otherwise the store is silent, and the lease runs out.
+            with contextlib.suppress(OSError, ValueError):
+                self._connection.urgent.write(self._key, None, if_equal=self._generation).result(timeout=5)
+
+    def refuse_if_held(self) -> None:
+        self._outwait(for_a_term=False)
+
+    def confirm(self) -> None:
+        """Raises unless this process may still change the folder."""
+        while not self._is_lost and time.monotonic() - self._renewed_at > self._term / 2:
+            began = time.monotonic()
+            self._renew()
+            if self._renewed_at >= began or self._released.is_set():
+                break
+        if self._is_lost:
+            raise UserError(
+                f"Another run has taken over {self.folder}, since this one was out of touch with the store "
+                f"for {self._term:g} s, or its {LOCK_FILE} was removed. This one writes nothing more there."
+            )
+
+    def _keep(self) -> None:
+        while not self._released.wait(self._term / _RENEWALS_A_TERM) and not self._is_lost:
+            with contextlib.suppress(OSError, ValueError):  # The run's next write meets the same fault.
+                self._renew()
+
+    def _renew(self) -> None:
+        with self._renewing:
+            if not self._released.is_set():
+                self._is_lost = self._is_lost or not self._put()
+
+    def _put(self) -> bool:
+        began = time.monotonic()
+        # An ETag is a hash of the content, so each renewal must differ.
+        note = self._me | {"kernel": _kernel(), "term": self._term, "renewal": uuid.uuid4().hex}
+        write = self._connection.urgent.write(self._key, json.dumps(note), if_equal=self._generation)
+        if not (generation := self._connection.wait(write).generation):
+            found = self._read()  # A retry is refused if the first try arrived and its answer was lost.
+            if _note(found).get("id") != self._me["id"]:
+                return False
+            self._generation = found.stamp.generation
+            return _note(found) == note and self._renewed(began) or self._put()
+        self._generation = generation
+        return self._renewed(began)
+
+    def _renewed(self, at: float) -> bool:
+        self._renewed_at = at
+        return True
+
+    def _read(self) -> Any:
+        return self._connection.wait(self._connection.urgent.read(self._key))
+
+    def _outwait(self, for_a_term: bool) -> Any:
+        """Returns the lease as read once it is seen to be free, and raises once it is seen to be renewed."""
+        first, began = self._read(), time.monotonic()
+        holder = _note(first)
+        if first.state != "value" or _has_ended(holder):
+            return first
+        term = holder["term"] if isinstance(holder.get("term"), int | float) else self._term
+        who = f" (process {holder['pid']} on {holder['host']})" if {"pid", "host"} <= holder.keys() else ""
+        if for_a_term:
+            log.info(f"A run{who} holds {self.folder}. Waiting up to {term:g} s to see whether it is alive.")
+        while time.monotonic() - began < (term if for_a_term else 3 * term / _RENEWALS_A_TERM):
+            time.sleep(min(1, term / _RENEWALS_A_TERM))
+            if (found := self._read()).state != "value":
+                return found
+            if found.stamp.generation != first.stamp.generation:
+                if not for_a_term and _note(found).get("id") != holder.get("id"):
+                    break
+                raise in_use(self.folder, who)
+        return first
+
+
+def _note(found: Any) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(note := json.loads(found.value), dict):
+            return note
+    return {}
+
+
+def _kernel() -> str | None:
+    """The same for two processes only if they can see each other's ids."""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/pid')}"
+    return None
+
+
+def _has_ended(holder: dict[str, Any]) -> bool:
+    """Whether the holder ran on this machine and is gone, which saves the wait."""
+    is_here = holder.get("kernel") and holder["kernel"] == _kernel() and isinstance(holder.get("pid"), int)
+    return bool(is_here) and not os.path.exists(f"/proc/{holder['pid']}")
