@@ -6,8 +6,10 @@ loopback is the whole network: `unshare -rn python -m pytest -m bucket`.
 
 import contextlib
 import fcntl
+import glob
 import http.client
 import os
+import random
 import shutil
 import socket
 import struct
@@ -15,11 +17,11 @@ import subprocess
 import tempfile
 import time
 import uuid
+from pathlib import Path
 
 import pytest
 
 KEYS = {"AWS_ACCESS_KEY_ID": "dummy-key", "AWS_SECRET_ACCESS_KEY": "dummy-secret"}
-PORT = 8333
 NO_SERVER = "needs SeaweedFS's `weed` on PATH: micromamba create -p DIR -c conda-forge seaweedfs"
 _SET_FLAGS, _UP = 0x8914, 1
 
@@ -34,30 +36,45 @@ def raise_loopback():
         fcntl.ioctl(handle, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
 
 
-def _answers(method, path, port):
+def _ask(method, port, path, body=None):
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
         try:
-            connection.request(method, path)
+            connection.request(method, path, body)
             return connection.getresponse().status
         except OSError:
             return None
+
+
+def _sockets(ports):
+    """SeaweedFS names its Unix sockets by port, and those are shared even between separate networks."""
+    return [name for port in ports for name in glob.glob(f"/tmp/seaweedfs-*[-1]{port}.sock")]
 
 
 @contextlib.contextmanager
 def server():
     """Gives the environment for reaching the bucket `tests`."""
     raise_loopback()
-    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+") as log:
+    firsts = random.SystemRandom().sample(range(2000, 9900, 4), 20)
+    master, volume, filer, s3 = ports = next(p for n in firsts if not _sockets(p := range(n, n + 4)))
+    with tempfile.TemporaryDirectory() as folder, open(log := Path(folder, "log"), "w") as output:
         command = ["weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
-        command += [f"-s3.port={PORT}", "-volume.max=64", "-master.volumeSizeLimitMB=1024"]
-        process = subprocess.Popen(command, env=os.environ | KEYS, cwd=folder, stdout=log, stderr=log)
+        command += [f"-master.port={master}", f"-volume.port={volume}", f"-filer.port={filer}"]
+        command += [
+            f"-s3.port={s3}",
+            "-s3.port.iceberg=0",
+            "-volume.max=64",
+            "-master.volumeSizeLimitMB=1024",
+        ]
+        # Asked for a second volume in its first 15 s, it holds every write until those are over.
+        environment = os.environ | KEYS | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+        process = subprocess.Popen(command, env=environment, cwd=folder, stdout=output, stderr=output)
         try:
             deadline = time.monotonic() + 180
-            while not (_answers("GET", "/", PORT) and _answers("POST", "/buckets/tests/", 8888) == 201):
-                assert process.poll() is None and time.monotonic() < deadline, open(log.name).read()[-2000:]  # noqa: SIM115
+            while not (_ask("GET", s3, "/") and _ask("PUT", filer, "/buckets/tests/up", bytes(4096)) == 201):
+                assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-2000:]
                 time.sleep(0.2)
             yield KEYS | {
-                "AWS_ENDPOINT_URL": f"http://127.0.0.1:{PORT}",
+                "AWS_ENDPOINT_URL": f"http://127.0.0.1:{s3}",
                 "AWS_REGION": "us-east-1",
                 "AWS_EC2_METADATA_DISABLED": "true",
                 "no_proxy": "*",
@@ -65,6 +82,8 @@ def server():
         finally:
             process.kill()
             process.wait()
+            for name in _sockets(ports):
+                os.unlink(name)
 
 
 @pytest.fixture(scope="session")

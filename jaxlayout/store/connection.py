@@ -41,6 +41,10 @@ class Connection:
         os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", stall)
         os.environ.setdefault("TENSORSTORE_CURL_CONNECT_TIMEOUT_SECONDS", stall)
 
+        # Left to look for keys itself, the S3 client prints a line for each file that it does not find.
+        has_keys = first.scheme == "s3" and os.environ.get("AWS_ACCESS_KEY_ID")
+        credentials = {"aws_credentials": {"type": "environment"}} if has_keys else {}
+
         def lane(retries: int) -> Any:
             driver, longest = self._spec["driver"], min(_LONGEST_DELAY, self.patience / 24)
             delays = {"initial_delay": f"{longest / 32:f}s", "max_delay": f"{longest:f}s"}
@@ -48,6 +52,7 @@ class Connection:
                 {
                     f"{driver}_request_retries": {"max_retries": retries, **delays},
                     f"{driver}_request_concurrency": {"limit": 32},
+                    **credentials,
                 }
             )
 
