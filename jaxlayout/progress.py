@@ -1,4 +1,7 @@
-"""The progress of a long job on files, on stderr: a bar on a terminal, and a note now and then elsewhere."""
+"""The progress of a long job, on stderr: a bar on a terminal, and a note now and then elsewhere.
+
+All progress is also counted, so that a run that is slow can be told from one that is stuck.
+"""
 
 import contextlib
 import time
@@ -8,11 +11,45 @@ from jaxlayout.errors import log
 from jaxlayout.sizes import format_bytes
 
 _SECONDS_A_NOTE = 5
+_noted = 0
+_working: list[None] = []
+
+
+def note_progress() -> None:
+    global _noted
+    _noted += 1
+
+
+def noted_progress() -> int:
+    """A number that changes for as long as this process gets somewhere."""
+    if _working:
+        note_progress()
+    return _noted
+
+
+def begin_work() -> None:
+    _working.append(None)
+
+
+def end_work() -> None:
+    note_progress()
+    with contextlib.suppress(IndexError):
+        _working.pop()
 
 
 @contextlib.contextmanager
-def progress(action: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with each number of bytes done."""
+def working() -> Iterator[None]:
+    """For a long job that cannot tell how far it is, and that waits for no peer."""
+    begin_work()
+    try:
+        yield
+    finally:
+        end_work()
+
+
+@contextlib.contextmanager
+def progress(action: str, total: int, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with each amount that is done."""
     from rich import progress as bars
     from rich.console import Console
 
@@ -21,20 +58,27 @@ def progress(action: str, total: int) -> Iterator[Callable[[int], None]]:
         columns = (
             bars.BarColumn(),
             bars.TaskProgressColumn(),
-            bars.TransferSpeedColumn(),
+            bars.TransferSpeedColumn() if unit == "bytes" else bars.MofNCompleteColumn(),
             bars.TimeRemainingColumn(),
         )
         with bars.Progress(action, *columns, console=console, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task(action, total=total)
-            yield lambda count: bar.advance(task, count)
+
+            def move(count: int) -> None:
+                note_progress()
+                bar.advance(task, count)
+
+            yield move
         return
     done, noted = 0, time.monotonic()
 
     def advance(count: int) -> None:
         nonlocal done, noted
+        note_progress()
         done += count
         if (count and done == total) or time.monotonic() - noted > _SECONDS_A_NOTE:
             noted = time.monotonic()
-            log.info(f"{action}: {format_bytes(done)} of {format_bytes(total)}")
+            show = format_bytes if unit == "bytes" else "{:,}".format
+            log.info(f"{action}: {show(done)} of {show(total)} {unit}".removesuffix(" bytes"))
 
     yield advance

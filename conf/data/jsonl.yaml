@@ -10,3 +10,4 @@ messages: null      # In place of field: a chat's list of {role, content}. The a
 eval_fraction: 0.1  # The share of the lines, from the end, that is held out. 0 for no evaluation.
 eval_path: null     # Files to evaluate on, in place of eval_fraction.
 encoding: utf-8     # The files' text encoding.
+stream: false       # Tokenise as the run goes, and cache nothing. eval_fraction then counts files.

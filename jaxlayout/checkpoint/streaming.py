@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from jaxlayout.checkpoint import boxes
 from jaxlayout.checkpoint.boxes import Shape
+from jaxlayout.progress import note_progress
 
 DEFAULT_MEMORY = 512 << 20
 _SMALL_BLOCK = 32 << 20
@@ -98,4 +99,5 @@ def run_all(jobs: Iterable[tuple[int, Callable[[], object]]], memory: int, threa
 def _finished(running: dict[Future[T], int]) -> Iterator[T]:
     for future in wait(running, return_when=FIRST_COMPLETED).done:
         del running[future]
+        note_progress()
         yield future.result()

@@ -4,9 +4,10 @@ A collective would not do: one launched in the background can deadlock with the 
 messages go through the key-value store of `jax.distributed`.
 """
 
+import contextlib
 import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -15,14 +16,38 @@ from jaxlayout.config.differences import differences
 from jaxlayout.config.parse import plain
 from jaxlayout.config.schema import Config
 from jaxlayout.errors import Damaged, UserError, listed
+from jaxlayout.progress import note_progress
 
 T = TypeVar("T")
-_PATIENCE_MS = 6 * 3600 * 1000  # For a slow peer. A dead one ends the run through JAX's heartbeat.
+_PATIENCE_MS = 6 * 3600 * 1000  # For a slow peer. Heartbeats notice a dead one, and `stalls` a stuck one.
 _numbers = itertools.count()
 
 
 class PeerFailed(Exception):
     """The process that has the exception itself reports it."""
+
+
+class Attendance:
+    """This process's part in the meetings of `Peers`, from which `stalls` tells who holds up whom."""
+
+    def __init__(self) -> None:
+        self.arrivals = 0
+        self.waits: list[None] = []
+        self.in_step = False
+        """Set once the processes may be waiting for each other in a collective, where nothing shows it."""
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        note_progress()
+        self.arrivals += 1
+        self.waits.append(None)
+        try:
+            yield
+        finally:
+            self.waits.pop()
+
+
+attendance = Attendance()
 
 
 def key_value_store() -> Any:
@@ -38,6 +63,7 @@ class Peers:
     def __init__(self) -> None:
         self._prefix = f"jaxlayout/checkpoint/{next(_numbers)}"
         self._rounds = itertools.count()
+        self._read_by_all: str | None = None
 
     def together(self, each: Callable[[], Any], then: Callable[[list[Any]], Any] = lambda _: None) -> Any:
         """Runs `each` everywhere, then `then` on process 0 with all the results, and shares its answer.
@@ -55,40 +81,59 @@ class Peers:
 
         outcome, others = _attempt(each), range(1, jax.process_count())
         if jax.process_index() == 0:
-            outcomes = [outcome, *(take(f"from/{process}") for process in others)]
+            with attendance.waiting():
+                outcomes = [outcome, *(take(f"from/{process}") for process in others)]
             failures = [outcome for outcome in outcomes if "value" not in outcome]
+            attendance.arrivals -= 1  # The others are now waiting for this process.
             outcome = failures[0] if failures else _attempt(lambda: then([o["value"] for o in outcomes]))
+            attendance.arrivals += 1
             for process in others:
                 client.key_value_set(f"{key}/to/{process}", json.dumps(outcome))
         else:
             client.key_value_set(f"{key}/from/{jax.process_index()}", json.dumps(outcome))
-            outcome = take(f"to/{jax.process_index()}")
+            with attendance.waiting():
+                outcome = take(f"to/{jax.process_index()}")
         if "damaged" in outcome:
             raise Damaged(*outcome["damaged"])
         if "error" in outcome:
             raise UserError(outcome["error"])
         return outcome["value"]
 
-    def all_or_none(self, job: Callable[[], T]) -> T:
-        """This process's own result or exception, or `PeerFailed`. Cheap enough for every step."""
+    def all_or_none(self, job: Callable[[], T], witness: Callable[[T], str | None] = lambda _: None) -> T:
+        """This process's own result or exception, or `PeerFailed`. Cheap enough for every step.
+
+        For a job that reads a stream, `witness` gives a word that must be the same on every process.
+        """
         if jax.process_count() == 1:
             return job()
         client, key = key_value_store(), f"{self._prefix}/{next(self._rounds)}"
         try:
             result = job()
+            if word := witness(result):
+                client.key_value_set(f"{key}/{word}", "read", allow_overwrite=True)
         except BaseException:
             client.key_value_set(f"{key}/{jax.process_index()}", "failed")
             raise
         finally:
             self.meet(_PATIENCE_MS // 1000)
-        if client.key_value_dir_get(key):
+        said = [value for _, value in client.key_value_dir_get(key)]
+        if self._read_by_all and jax.process_index() == 0:
+            client.key_value_delete(self._read_by_all)
+        self._read_by_all = word and f"{key}/{word}"
+        if "failed" in said:
             raise PeerFailed("Another process met an exception.")
+        if len(said) > 1:
+            raise UserError(
+                "The processes' data streams differ. Give each the whole stream, in the same order and with "
+                "the same seeds. Each takes its own share of it."
+            )
         return result
 
     def meet(self, seconds: int) -> None:
         """Raises unless every process comes here in time."""
         if jax.process_count() > 1:
-            key_value_store().wait_at_barrier(self._prefix, 1000 * seconds)
+            with attendance.waiting():
+                key_value_store().wait_at_barrier(self._prefix, 1000 * seconds)
 
 
 def _attempt(job: Callable[[], Any]) -> dict[str, Any]:
@@ -107,7 +152,7 @@ def on_first(job: Callable[[], Any]) -> Any:
 
 
 def require_same_config(config: Config) -> None:
-    shared = {"processes": config.distributed.processes, "timeout": config.distributed.timeout}
+    shared = {key: getattr(config.distributed, key) for key in ("processes", "timeout", "stall_timeout")}
     require_same(plain(config) | {"distributed": shared}, "Give every process the same recipe and overrides.")
 
 

@@ -155,6 +155,7 @@ class DistributedConfig:
     process_id: Natural | None = None
     timeout: Count = 30
     startup_timeout: Count = 300
+    stall_timeout: Count | None = 1800
     cluster: Literal["slurm", "ompi", "mpi4py", "k8s", "gcetpu", "gketpu"] | None = None
 
     @property

@@ -1,17 +1,21 @@
 """Sources that read NumPy's files and bare arrays of tokens."""
 
+import functools
 import json
 import shutil
 import zipfile
 import zlib
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
+from jaxlayout.data import fingerprints
 from jaxlayout.data.cache import cached
-from jaxlayout.data.files import Paths, describe, find_splits, reading
+from jaxlayout.data.files import DataFile, Paths, describe, find_splits, reading
 from jaxlayout.data.mapped import Joined, Mapped
 from jaxlayout.data.options import check_count, check_fraction, check_split, counted
+from jaxlayout.data.remote import RemoteFile
 from jaxlayout.data.rows import Table, Windows, divide, windows
 from jaxlayout.errors import UserError
 from jaxlayout.progress import progress
@@ -38,41 +42,76 @@ def tokens(
     if dtype is not None and dtype not in _TOKEN_DTYPES:
         raise UserError(f"data.dtype={dtype} cannot hold token ids. Choose from: {', '.join(_TOKEN_DTYPES)}.")
     files, held_out = find_splits(path, eval_path, (".npy", ".bin"))
-    parts = [_token_file(file, dtype) for file in files + held_out]
+    entries: list[Path] = []
+    local = _on_disk(files, entries) + _on_disk(held_out, entries)
+    parts = [_token_file(copy, str(file), dtype) for copy, file in zip(local, files + held_out, strict=True)]
     stream = Joined(parts)
     spans = divide(len(stream), eval_fraction)
     if held_out:
         cut = sum(map(len, parts[: len(files)]))
         spans = {"train": range(cut), "eval": range(cut, len(stream))}
-    return windows(stream, spans, split, length, stride, describe(files + held_out))
+    source = windows(stream, spans, split, length, stride, describe(files + held_out))
+    if source is not None:
+        source.digest = functools.partial(fingerprints.of_token_files, local[: len(files)])
+        source.entries = entries
+    return source
 
 
-def _token_file(file: Path, dtype: str | None) -> Mapped:
+def _on_disk(files: list[DataFile], entries: list[Path]) -> list[Path]:
+    """Rows are read at random, at a request each in a bucket, so its files are copied to the cache."""
+    remote = [file for file in dict.fromkeys(files) if isinstance(file, RemoteFile)]
+    names = {file: f"{number}{file.suffix[:8]}" for number, file in enumerate(remote)}
+
+    def copy(folder: Path) -> None:
+        size = sum(file.size for file in remote)
+        _require_room(folder, size, f"copying {describe(remote)} takes")
+        with progress("Copying", size) as advance:
+            for file, name in names.items():
+                with file.open("rb") as source, (folder / name).open("wb") as target:
+                    while block := _read(file, source):
+                        advance(target.write(block))
+
+    if remote:
+        entries.append(cached("copies", remote, None, copy))
+    return [entries[-1] / names[file] if isinstance(file, RemoteFile) else file for file in files]
+
+
+def _read(file: DataFile, stream: IO[bytes]) -> bytes:
+    with reading(file):
+        return stream.read(1 << 20)
+
+
+def _require_room(folder: Path, size: int, subject: str) -> None:
+    if size > shutil.disk_usage(folder).free:
+        raise OSError(f"{subject} {counted(size, 'byte')}")
+
+
+def _token_file(file: Path, name: str, dtype: str | None) -> Mapped:
     with reading(file):
         size = file.stat().st_size
         with file.open("rb") as stream:
             has_header = stream.read(6) == np.lib.format.MAGIC_PREFIX
         if size == 0:
-            raise UserError(f"{file} is empty. Write it again, or leave it out of data.path.")
+            raise UserError(f"{name} is empty. Write it again, or leave it out of data.path.")
         if file.suffix.lower() == ".npz":
-            raise UserError(f"{file} is an archive. Use data=arrays, or save the tokens with numpy.save.")
+            raise UserError(f"{name} is an archive. Use data=arrays, or save the tokens with numpy.save.")
         if not has_header and file.suffix.lower() != ".npy":
             if dtype is None:
-                raise UserError(f"{file} does not record its dtype. Set it, as in data.dtype=uint16.")
+                raise UserError(f"{name} does not record its dtype. Set it, as in data.dtype=uint16.")
             if size % np.dtype(dtype).itemsize:
                 raise UserError(
-                    f"{file} has {counted(size, 'byte')}, which is no whole number of {dtype} tokens "
+                    f"{name} has {counted(size, 'byte')}, which is no whole number of {dtype} tokens "
                     f"({np.dtype(dtype).itemsize} bytes each). Check data.dtype, and that it is complete."
                 )
             return Mapped.flat(file, np.dtype(dtype).newbyteorder("<"))
-        array = _map_npy(file, str(file))
+        array = _map_npy(file, name)
     if len(array.shape) != 1 or array.dtype.kind not in "iu":
         raise UserError(
-            f"{file} holds {array.dtype.name} of shape {array.shape}, but tokens are one flat array of "
+            f"{name} holds {array.dtype.name} of shape {array.shape}, but tokens are one flat array of "
             "integers. Save them so, or save ready-made rows of inputs and targets for data=arrays."
         )
     if dtype is not None and array.dtype.name != dtype:
-        raise UserError(f"{file} holds {array.dtype.name}, not data.dtype={dtype}. Set data.dtype=null.")
+        raise UserError(f"{name} holds {array.dtype.name}, not data.dtype={dtype}. Set data.dtype=null.")
     return array
 
 
@@ -96,18 +135,24 @@ def arrays(
             f"data=arrays reads one .npz file a split, not {several}. Join them, or use a mixture."
         )
     file = held_out[0] if held_out and split == "eval" else files[0]
-    columns = _columns(file)
+    folder = cached("arrays", [file], None, lambda draft: _unpack(file, draft))
+    columns = _columns(file, folder)
     rows = len(next(iter(columns.values())))
     spans = {split: range(rows)} if held_out else divide(rows, eval_fraction)
     if not all(spans.values()):
         raise UserError(
             f"{file} is too short: it has {counted(rows, 'example')}. Add more, or set data.eval_fraction=0."
         )
-    return Table(columns, spans[split]) if split in spans else None
+    if split not in spans:
+        return None
+    source = Table(columns, spans[split])
+    parts = [(columns[name], spans[split].stop) for name in sorted(columns)]
+    source.digest = functools.partial(fingerprints.of_arrays, folder.name, parts)
+    source.entries = [folder]
+    return source
 
 
-def _columns(file: Path) -> dict[str, Mapped]:
-    folder = cached("arrays", [file], None, lambda draft: _unpack(file, draft))
+def _columns(file: DataFile, folder: Path) -> dict[str, Mapped]:
     names = json.loads((folder / "names.json").read_text())
     columns = {name: _map_npy(folder / f"{n}.npy", f"{name!r} in {file}") for n, name in enumerate(names)}
     if not columns:
@@ -121,18 +166,17 @@ def _columns(file: Path) -> dict[str, Mapped]:
     return columns
 
 
-def _unpack(file: Path, folder: Path) -> None:
+def _unpack(file: DataFile, folder: Path) -> None:
     """An array inside a zip file cannot be mapped. The copies are numbered: a member's name is no path."""
     try:
-        with zipfile.ZipFile(file) as archive:
+        with file.open("rb") as stream, zipfile.ZipFile(stream) as archive:
             members = archive.infolist()
             size = sum(member.file_size for member in members)
-            if size > shutil.disk_usage(folder).free:
-                raise OSError(f"{file} unpacks to {counted(size, 'byte')}")
+            _require_room(folder, size, f"{file} unpacks to")
             with progress("Unpacking", size) as advance:
                 for number, member in enumerate(members):
                     with archive.open(member) as packed, (folder / f"{number}.npy").open("wb") as copy:
-                        while block := packed.read(1 << 20):
+                        while block := _read(file, packed):
                             advance(copy.write(block))
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise UserError(f"{file} is not a whole .npz file ({error}). Write it with numpy.savez.") from None

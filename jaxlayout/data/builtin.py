@@ -1,7 +1,10 @@
 """Sources that need no file."""
 
+import functools
+
 import numpy as np
 
+from jaxlayout.data.fingerprints import of_arrays
 from jaxlayout.data.items import Item
 from jaxlayout.data.options import check_count, check_split, counted
 from jaxlayout.data.rows import Rows, Windows, divide, windows
@@ -19,6 +22,7 @@ def python_docs(*, split: str, length: int) -> Windows | None:
     source = windows(stream, divide(len(stream), 0.05), split, length, 1, "Python's documentation")
     if source is not None:
         source.vocab_size, source.numbering = 256, "bytes"
+        source.digest = functools.partial(of_arrays, "python_docs", [(stream, len(stream))])
     return source
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -12,12 +13,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from jaxlayout.data.files import reading
+from jaxlayout.data import eviction
+from jaxlayout.data.files import DataFile, reading
+from jaxlayout.data.remote import RemoteFile
 from jaxlayout.errors import UserError
+from jaxlayout.progress import note_progress, working
 
 _FORMAT = 1  # Raise it when the same input would give other files.
 _SIZES = "sizes.json"
 _LARGE_BYTES = 16 << 20
+
+
+class _Unwritable(UserError):
+    pass
 
 
 def cache_folder() -> Path:
@@ -29,23 +37,51 @@ def fingerprint(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def cached(kind: str, files: Sequence[Path], settings: Any, build: Callable[[Path], None]) -> Path:
-    """The folder that `build` fills for the contents of `files` and for `settings`."""
-    stamps = [_stamp(file) for file in files]
+def cached(kind: str, files: Sequence[DataFile], settings: Any, build: Callable[[Path], None]) -> Path:
+    """The folder that `build` fills for the contents of `files` and for `settings`.
 
-    def build_unchanged(folder: Path) -> None:
-        build(folder)
-        for file, stamp in zip(files, stamps, strict=True):
-            if _stamp(file) != stamp:
+    Keep the result for as long as its files are read, or the cache's limit may remove them.
+    """
+    limit, stamps = eviction.limit(), {file: _stamp(file) for file in files if isinstance(file, Path)}
+
+    def build_unchanged(draft: Path) -> None:
+        build(draft)
+        for file in files:
+            with reading(file):
+                has_changed = _stamp(file) != stamps[file] if isinstance(file, Path) else file.has_changed()
+            if has_changed:
                 raise UserError(f"{file} changed while it was being read. Run again once it is complete.")
+            note_progress()
 
-    return _entry(kind, [[_digest(file) for file in files], settings], build_unchanged)
+    folder = eviction.hold(_folder(kind, [[digest_of(file) for file in files], settings]))
+    if not _is_whole(folder):
+        _build(folder, build_unchanged)
+        eviction.trim(cache_folder(), limit)
+    return folder
 
 
-def _entry(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
-    folder = cache_folder() / kind / fingerprint([_FORMAT, key])
-    if _is_whole(folder):
-        return folder
+def remembered(key: Any, size: int, compute: Callable[[], str]) -> str:
+    """A digest of `size` bytes. One that takes long is computed once."""
+    if size < _LARGE_BYTES:
+        return compute()
+    folder, digest = _folder("digests", key), functools.cache(compute)
+
+    def note(draft: Path) -> None:
+        (draft / "sha256").write_text(digest())
+
+    try:
+        if not _is_whole(folder):
+            _build(folder, note)
+    except _Unwritable:  # Token files need no cache, and one that is filled already may be read-only.
+        return digest()
+    return (folder / "sha256").read_text()
+
+
+def _folder(kind: str, key: Any) -> Path:
+    return cache_folder() / kind / fingerprint([_FORMAT, key])
+
+
+def _build(folder: Path, build: Callable[[Path], None]) -> None:
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with folder.with_suffix(".lock").open("a") as lock:
@@ -55,17 +91,18 @@ def _entry(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
             if not _is_whole(folder):  # Another process may have built it while we waited.
                 _publish(folder, build)
     except OSError as error:
-        raise UserError(
+        raise _Unwritable(
             f"Cannot write the data cache in {cache_folder()}: {error.strerror or error}. "
-            "Set JAXLAYOUT_CACHE to a writable folder with enough room."
+            "Set JAXLAYOUT_CACHE to a writable folder with enough room. "
+            "data=jsonl and data=parquet need none with data.stream=true."
         ) from None
-    return folder
 
 
 def _locked(file: IO[str]) -> bool:
     """False on a file system without locks, where every process builds for itself."""
     try:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        with working():  # The builder may be another job's.
+            fcntl.flock(file, fcntl.LOCK_EX)
     except OSError as error:
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise
@@ -81,7 +118,7 @@ def _publish(folder: Path, build: Callable[[Path], None]) -> None:
         build(draft)
         (draft / _SIZES).write_text(json.dumps({file.name: file.stat().st_size for file in draft.iterdir()}))
         for file in draft.iterdir():
-            with file.open("rb") as written:
+            with file.open("rb") as written, working():
                 os.fsync(written.fileno())
         if not _is_whole(folder):  # Or another process is reading its own.
             folder.mkdir(exist_ok=True)
@@ -105,18 +142,21 @@ def _stamp(file: Path) -> tuple[int, int, int, int]:
     return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _digest(file: Path) -> str:
+def digest_of(file: DataFile) -> str:
     """The hash of a file's content. A large file is read again only after it has been touched."""
+    if isinstance(file, RemoteFile):
+        return f"{file} {file.size} {file.listed.version}"
 
     def compute() -> str:
+        digest = hashlib.sha256()
         with reading(file), file.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
-
-    def note(folder: Path) -> None:
-        (folder / "sha256").write_text(compute())
+            while block := stream.read(1 << 18):
+                digest.update(block)
+                note_progress()
+        return digest.hexdigest()
 
     stamp = _stamp(file)
     # A file written in the last moments could change again within the same tick of its timestamp.
-    if stamp[0] < _LARGE_BYTES or time.time_ns() - stamp[-1] < 2e9:
+    if time.time_ns() - stamp[-1] < 2e9:
         return compute()
-    return (_entry("digests", [str(file.resolve()), stamp], note) / "sha256").read_text()
+    return remembered([str(file.resolve()), stamp], stamp[0], compute)

@@ -3,18 +3,22 @@
 import codecs
 import gzip
 import io
+import itertools
 import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from numbers import Number
+from operator import itemgetter
 from typing import Any, NamedTuple
 
-from jaxlayout.data.files import reading
+from jaxlayout.data.files import DataFile, reading
 from jaxlayout.errors import UserError, suggestion
 
 Advance = Callable[[int], None]
+Record = tuple[str, dict[str, Any]]
+"""Its file and its line or row, and its fields."""
 
 _BLOCK = 1 << 16
 _LONGEST_LINE = 1 << 26
@@ -30,6 +34,17 @@ class Document(NamedTuple):
     blocks: Iterable[str]
     """The text to predict, in parts, since one file may be larger than memory."""
 
+    def characters(self) -> int:
+        return len(self.prompt) + sum(map(len, self.blocks))
+
+
+class Chat(NamedTuple):
+    where: str
+    messages: list[dict[str, Any]]
+
+    def characters(self) -> int:
+        return sum(len(message["content"]) for message in self.messages)
+
 
 @dataclass(frozen=True)
 class TextFormat:
@@ -37,36 +52,47 @@ class TextFormat:
 
     encoding: str
 
-    def documents(self, file: Path, advance: Advance) -> Iterator[Document]:
-        yield Document("", _blocks(file, self.encoding, advance))
+    def documents(self, file: DataFile, advance: Advance, skip: int = 0) -> Iterator[Document]:
+        if not skip:
+            yield Document("", _blocks(file, self.encoding, advance))
 
 
 @dataclass(frozen=True)
-class JsonLinesFormat:
+class _Lines:
+    encoding: str
+
+    def records(self, file: DataFile, advance: Advance, skip: int) -> Iterator[Record]:
+        """Those after the first `skip`."""
+        # Files joined with cat keep their byte order marks.
+        lines = (line.removeprefix("\ufeff").strip() for line in _lines(file, self.encoding, advance))
+        for number, line in itertools.islice(filter(itemgetter(1), enumerate(lines, 1)), skip, None):
+            where = f"{file}, line {number}"
+            yield where, _parse(line, where)
+
+
+@dataclass(frozen=True)
+class JsonLinesFormat(_Lines):
     """Each line is one document: the field `text`, after the field `prompt` if that is named."""
 
-    encoding: str
     text: str
     prompt: str | None
 
-    def documents(self, file: Path, advance: Advance) -> Iterator[Document]:
-        for where, record in _records(file, self.encoding, advance):
+    def documents(self, file: DataFile, advance: Advance, skip: int = 0) -> Iterator[Document]:
+        for where, record in self.records(file, advance, skip):
             prompt = _field(record, self.prompt, where) if self.prompt else ""
             text = _field(record, self.text, where)
-            yield Document(prompt, (text[at : at + _BLOCK] for at in range(0, len(text), _BLOCK)))
+            yield Document(prompt, [text[at : at + _BLOCK] for at in range(0, len(text), _BLOCK)])
 
 
 @dataclass(frozen=True)
-class ChatFormat:
+class ChatFormat(_Lines):
     """Each line is one chat: the field `messages`."""
 
-    encoding: str
     messages: str
 
-    def chats(self, file: Path, advance: Advance) -> Iterator[tuple[str, list[dict[str, Any]]]]:
-        """Each after its file and line."""
-        for where, record in _records(file, self.encoding, advance):
-            yield where, _messages(record, self.messages, where)
+    def documents(self, file: DataFile, advance: Advance, skip: int = 0) -> Iterator[Chat]:
+        for where, record in self.records(file, advance, skip):
+            yield Chat(where, _messages(record, self.messages, where))
 
 
 def codec_name(encoding: Any) -> str:
@@ -80,7 +106,7 @@ def codec_name(encoding: Any) -> str:
     return "utf-8-sig" if name == "utf-8" else name
 
 
-def _blocks(file: Path, encoding: str, advance: Advance) -> Iterator[str]:
+def _blocks(file: DataFile, encoding: str, advance: Advance) -> Iterator[str]:
     """A file's text, with no byte order mark and with \\n for every line end."""
     line, position = 1, 0
     try:
@@ -116,7 +142,7 @@ def _undecodable(where: str, encoding: str, reason: str) -> UserError:
     )
 
 
-def _lines(file: Path, encoding: str, advance: Advance) -> Iterator[str]:
+def _lines(file: DataFile, encoding: str, advance: Advance) -> Iterator[str]:
     unfinished: list[str] = []
     number = 1
     for block in _blocks(file, encoding, advance):
@@ -135,12 +161,9 @@ def _lines(file: Path, encoding: str, advance: Advance) -> Iterator[str]:
     yield "".join(unfinished)
 
 
-def _records(file: Path, encoding: str, advance: Advance) -> Iterator[tuple[str, dict[str, Any]]]:
-    for number, line in enumerate(_lines(file, encoding, advance), 1):
-        # Files joined with cat keep their byte order marks.
-        if line := line.removeprefix("\ufeff").strip():
-            where = f"{file}, line {number}"
-            yield where, _parse(line, where)
+def _kind(value: Any) -> str:
+    other = "a number" if isinstance(value, Number) else f"a {type(value).__name__}"
+    return _JSON_KINDS.get(type(value), other)
 
 
 def _parse(line: str, where: str) -> dict[str, Any]:
@@ -156,25 +179,25 @@ def _parse(line: str, where: str) -> dict[str, Any]:
     except (RecursionError, ValueError):
         raise UserError(f"{where} is nested too deeply, or has too long a number, to be read.") from None
     if not isinstance(record, dict):
-        raise UserError(f"{where} is {_JSON_KINDS.get(type(record), 'a number')}. {shape}")
+        raise UserError(f"{where} is {_kind(record)}. {shape}")
     return record
 
 
 def _field(record: dict[str, Any], name: str, where: str) -> str:
     if name not in record:
         raise UserError(
-            f"{where} has no field {name!r}. Mend the line, or name the field with data.field, with "
+            f"{where} has no field {name!r}. Mend it, or name the field with data.field, with "
             f"data.prompt and data.completion, or for chats with data.messages. "
             f"{suggestion(name, record)}".rstrip()
         )
     value = record[name]
     if not isinstance(value, str):
-        kind = _JSON_KINDS.get(type(value), "a number")
+        kind = _kind(value)
         chats = " For chats, set data.messages." if isinstance(value, list) and name != "content" else ""
-        raise UserError(f"{where}: field {name!r} is {kind}, not a string. Mend or remove the line.{chats}")
+        raise UserError(f"{where}: field {name!r} is {kind}, not a string. Mend or remove it.{chats}")
     if bad := _find_surrogate(value):
         raise UserError(
-            f"{where}: field {name!r} has \\u{ord(bad[0]):04x}, half of a character. Mend or remove the line."
+            f"{where}: field {name!r} has \\u{ord(bad[0]):04x}, half of a character. Mend or remove it."
         )
     return value
 
@@ -182,17 +205,17 @@ def _field(record: dict[str, Any], name: str, where: str) -> str:
 def _messages(record: dict[str, Any], name: str, where: str) -> list[dict[str, Any]]:
     if name not in record:
         raise UserError(
-            f"{where} has no field {name!r}. Mend the line, or name the field with data.messages. "
+            f"{where} has no field {name!r}. Mend it, or name the field with data.messages. "
             f"{suggestion(name, record)}".rstrip()
         )
     messages, form = record[name], '{"role": "user", "content": "..."}'
     if not isinstance(messages, list):
-        kind = _JSON_KINDS.get(type(messages), "a number")
+        kind = _kind(messages)
         raise UserError(f"{where}: field {name!r} is {kind}, not a list of messages such as {form}.")
     for number, message in enumerate(messages, 1):
         place = f"{where}, message {number}"
         if not isinstance(message, dict) or not {"role", "content"} <= message.keys():
-            raise UserError(f"{place} needs a role and a content, as in {form}. Mend or remove the line.")
+            raise UserError(f"{place} needs a role and a content, as in {form}. Mend or remove it.")
         if message["role"] not in _ROLES:
             raise UserError(f"{place} has the role {message['role']!r:.40}. Use one of {', '.join(_ROLES)}.")
         if apart := [key for key in _BESIDE_CONTENT if message.get(key)]:
@@ -201,5 +224,5 @@ def _messages(record: dict[str, Any], name: str, where: str) -> list[dict[str, A
             )
         _field(message, "content", place)
     if not any(message["role"] == "assistant" for message in messages):
-        raise UserError(f"{where} has no assistant turn, so nothing to learn from. Mend or remove the line.")
+        raise UserError(f"{where} has no assistant turn, so nothing to learn from. Mend or remove it.")
     return messages

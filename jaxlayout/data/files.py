@@ -6,12 +6,15 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from jaxlayout import store
+from jaxlayout.data.remote import RemoteFile, find_remote
 from jaxlayout.errors import UserError, nearest
 
 Paths = str | os.PathLike | Sequence[str | os.PathLike]
+DataFile = Path | RemoteFile
 
 
-def find_files(path: Paths, key: str, suffixes: tuple[str, ...] = ("",)) -> list[Path]:
+def find_files(path: Paths, key: str, suffixes: tuple[str, ...] = ("",)) -> list[DataFile]:
     """The files of a file name, folder, glob or list of them. `suffixes` chooses among a folder's files."""
     entries = list(path) if isinstance(path, Sequence) and not isinstance(path, str) else [path]
     if not entries or not all(isinstance(entry, str | os.PathLike) and entry != "" for entry in entries):
@@ -21,7 +24,7 @@ def find_files(path: Paths, key: str, suffixes: tuple[str, ...] = ("",)) -> list
 
 def find_splits(
     path: Paths, eval_path: Paths | None, suffixes: tuple[str, ...] = ("",)
-) -> tuple[list[Path], list[Path]]:
+) -> tuple[list[DataFile], list[DataFile]]:
     """The files to train on and to evaluate on. A folder may hold both: a held-out file is not trained on."""
     files = find_files(path, "path", suffixes)
     if eval_path is None:
@@ -34,9 +37,10 @@ def find_splits(
     return files, held_out
 
 
-def _expand(entry: str, key: str, suffixes: tuple[str, ...]) -> list[Path]:
-    if "://" in entry:
-        raise UserError(f"data.{key}={entry} is not on this machine. Copy or mount it, and give that path.")
+def _expand(entry: str, key: str, suffixes: tuple[str, ...]) -> list[DataFile]:
+    if store.is_address(entry):
+        with reading(entry):
+            return [*find_remote(entry, key, suffixes)]
     name = os.path.expanduser(entry)
     if os.path.isfile(name):
         return [Path(name)]
@@ -75,14 +79,19 @@ def _hint(name: str) -> str:
     return f"The working directory is {os.getcwd()}."
 
 
-def describe(files: Sequence[Path]) -> str:
+def size_of(file: DataFile) -> int:
+    with reading(file):
+        return file.size if isinstance(file, RemoteFile) else file.stat().st_size
+
+
+def describe(files: Sequence[DataFile]) -> str:
     return str(files[0]) if len(files) == 1 else f"{files[0]} (and {len(files) - 1:,} more)"
 
 
 @contextlib.contextmanager
-def reading(file: Path) -> Iterator[None]:
+def reading(file: DataFile | str) -> Iterator[None]:
     """Reports a file that the system will not let us read as the user's problem, not a crash."""
     try:
         yield
     except OSError as error:
-        raise UserError(f"Cannot read {file}: {error.strerror or error}.") from None
+        raise UserError(f"Cannot read {file}: {str(error.strerror or error).rstrip('.')}.") from None

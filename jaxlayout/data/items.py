@@ -1,8 +1,10 @@
 """What a source and its items must be, and how items become the arrays that JAX holds."""
 
 import sys
-from collections.abc import Mapping
-from typing import Any
+import zlib
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +15,29 @@ Field = tuple[tuple[int, ...], np.dtype]
 
 _NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 _KINDS = {"b": "booleans", "i": "integers", "u": "integers", "f": "floats", "c": "complex numbers"}
+_SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
+
+
+class Batch(NamedTuple):
+    """The rows of a step that this process holds."""
+
+    fields: Item
+    numbers: np.ndarray
+    """Each row's index in the source, or its place in a stream."""
+    place: Callable[[], dict[str, Any]]
+    """What a checkpoint of this step records of the data, as JSON."""
+    is_last: bool = False
+    witness: str | None = None
+    """The same on every process, unless their streams differ."""
+
+
+def is_stream(source: Any) -> bool:
+    """PyTorch's `IterableDataset` may have a length, and inherits a `__getitem__` that only raises."""
+    kind = type(source)
+    if not hasattr(kind, "__iter__") or not hasattr(kind, "__len__"):
+        return hasattr(kind, "__iter__")
+    owner = next((cls for cls in kind.__mro__ if "__getitem__" in vars(cls)), object)
+    return owner.__module__ == "torch.utils.data.dataset" and owner.__name__ == "Dataset"
 
 
 def count_examples(source: Any, name: str = "The data source") -> int:
@@ -20,8 +45,8 @@ def count_examples(source: Any, name: str = "The data source") -> int:
     missing = [method for method in ("__len__", "__getitem__") if not hasattr(type(source), method)]
     if missing:
         raise UserError(
-            f"{name} ({type(source).__name__}) has no {' and no '.join(missing)}. A batch is looked up by "
-            "its step, so return a map-style dataset, not an iterator, a DataLoader or a streaming dataset."
+            f"{name} ({type(source).__name__}) has no {' and no '.join(missing)}. Return a map-style "
+            "dataset, or an iterable of single examples that has no length. Of a DataLoader, its dataset."
         )
     if isinstance(source, Mapping) and any(isinstance(key, str) for key in source):
         raise UserError(
@@ -40,6 +65,54 @@ def fetch(source: Any, indices: list[int]) -> list[Any]:
     if vars(owner).get("__getitems__"):
         return source.__getitems__(indices)
     return [source[index] for index in indices]
+
+
+class Stacker:
+    """Stacks items that have the fields, shapes and kinds of dtype of `first`."""
+
+    def __init__(self, first: Item) -> None:
+        self.fields: dict[str, Field] = {name: (a.shape, held_dtype(a.dtype)) for name, a in first.items()}
+        self._usual = {name: {(array.shape, array.dtype)} for name, array in first.items()}
+
+    def stack(self, items: list[Any], indices: list[int]) -> Item:
+        if len(items) != len(indices) or not self._are_usual(items):
+            items = [self._checked(item, index) for item, index in zip(items, indices, strict=True)]
+        return self.narrowed(
+            {name: np.array([item[name] for item in items]) for name in self.fields}, indices
+        )
+
+    def narrowed(self, stacked: Item, indices: list[int]) -> Item:
+        return {name: narrow(stacked[name], dtype, name, indices) for name, (_, dtype) in self.fields.items()}
+
+    def _are_usual(self, items: list[Any]) -> bool:
+        """NumPy arrays just like item 0's. Telling so takes a fraction of the full check's time."""
+        if set(map(type, items)) != {dict} or set(map(len, items)) != {len(self._usual)}:
+            return False
+        for name, usual in self._usual.items():
+            column = [item.get(name) for item in items]
+            if set(map(type, column)) != {np.ndarray} or set(map(_SHAPE_AND_DTYPE, column)) != usual:
+                return False
+        return True
+
+    def _checked(self, item: Any, index: int) -> Item:
+        label = f"Data item {index}"
+        arrays = as_arrays(item, label)
+        if arrays.keys() != self.fields.keys():
+            name = min(arrays.keys() ^ self.fields.keys())
+            difference = f"no field {name!r}, which item 0 has"
+            if name in arrays:
+                difference = f"a field {name!r}, which item 0 lacks"
+            raise UserError(f"{label} has {difference}. Give every item the same fields.")
+        for name, field in self.fields.items():
+            check_field(arrays[name], field, name, label)
+        return arrays
+
+
+def checksum(fields: Item) -> str:
+    value = 0
+    for name in sorted(fields):
+        value = zlib.crc32(fields[name].tobytes(), value)
+    return f"{value:08x}"
 
 
 def as_arrays(item: Any, label: str) -> Item:

@@ -2,15 +2,19 @@
 
 import bisect
 import itertools
+import json
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from jaxlayout.data.items import Item, as_arrays, count_examples, fetch, held_dtype
+from jaxlayout.data.batches import Batches
+from jaxlayout.data.cursor import Cursor, Shuffled
+from jaxlayout.data.fingerprints import Fingerprinted
+from jaxlayout.data.items import Item, as_arrays, count_examples, fetch, held_dtype, is_stream
 from jaxlayout.data.options import check_split, counted
 from jaxlayout.data.shuffle import shuffled
 from jaxlayout.errors import UserError
@@ -20,22 +24,25 @@ _PLAIN = {"inputs", "targets"}
 _PACKED = _PLAIN | {"segments", "positions", "weights"}
 
 
-def mixture(sources: Mapping[str, Mapping[str, Any]], *, split: str) -> "Mixture | None":
+def mixture(sources: Mapping[str, Mapping[str, Any]], *, split: str) -> "Mixture | MixedStream | None":
     """Training draws from each `source` by its `weight`. Evaluation takes each held-out example once."""
     check_split(split)
     weights = _weights(sources)
     parts = {}
     for name in weights:
         source = sources[name]["source"]
-        if callable(source) and not hasattr(source, "__getitem__"):
+        if callable(source) and not hasattr(source, "__getitem__") and not is_stream(source):
             source = source(split=split)
         elif split == "eval":
             source = None  # It was built without a split, so these are the training examples.
         if source is not None or split == "train":
-            count_examples(source, f"data.sources.{name}.source")
+            if not is_stream(source):
+                count_examples(source, f"data.sources.{name}.source")
             parts[name] = source
     if not parts:
         return None
+    if any(map(is_stream, parts.values())):
+        return MixedStream(parts, weights if split == "train" else None)
     sizes = {name: len(source) for name, source in parts.items()}
     return Mixture(parts, _shares(sizes, weights) if split == "train" else sizes)
 
@@ -73,21 +80,33 @@ def _shares(sizes: dict[str, int], weights: dict[str, float]) -> dict[str, int]:
     return {name: max(sizes[name], round(scale * weight)) for name, weight in weights.items()}
 
 
-class Mixture:
+class _Mixed(Fingerprinted):
+    def __init__(self, sources: dict[str, Any]) -> None:
+        self._sources = sources
+        self.numbering = _shared_numbering(sources)
+        sizes = [getattr(source, "vocab_size", None) or 0 for source in sources.values()]
+        self.vocab_size = max(sizes) if all(sizes) else None
+
+    def fingerprint(self) -> dict[str, str]:
+        return {
+            f"{part} of data.sources.{name}": digest
+            for name, source in self._sources.items()
+            if isinstance(source, Fingerprinted)
+            for part, digest in source.fingerprint().items()
+        }
+
+
+class Mixture(_Mixed):
     """`shares[name]` examples from each source, interleaved. A short source repeats, evenly."""
 
     def __init__(self, sources: dict[str, Any], shares: dict[str, int]) -> None:
         self._names = list(sources)
-        self._sources = sources
         self._shares = shares
         self._starts = [0, *itertools.accumulate(shares[name] for name in sources)]
 
         firsts = {name: as_arrays(source[0], _label(name, 0)) for name, source in sources.items()}
-        self._packed = any(set(item) == _PACKED for item in firsts.values())
-        _check_alike({name: self._widen(item) for name, item in firsts.items()})
-        self.numbering = _shared_numbering(sources)
-        sizes = [getattr(source, "vocab_size", None) or 0 for source in sources.values()]
-        self.vocab_size = max(sizes) if all(sizes) else None
+        self._packed = _are_packed(firsts)
+        super().__init__(sources)
         self.summary = "; ".join(
             f"{name} {shares[name] / len(self):.1%} ({_summary(source)})" for name, source in sources.items()
         )
@@ -112,24 +131,104 @@ class Mixture:
         items = {}
         for name, rows in wanted.items():
             for row, item in zip(rows, fetch(self._sources[name], list(rows.values())), strict=True):
-                items[row] = self._widen(as_arrays(item, _label(name, rows[row])))
+                items[row] = _widened(as_arrays(item, _label(name, rows[row])), self._packed)
         return [items[row] for row in range(len(places))]
 
-    def _widen(self, item: Item) -> Item:
-        """Beside packed rows, a plain window is a row with one document."""
-        if not self._packed or set(item) != _PLAIN:
-            return item
-        size = item["inputs"].size
-        return item | {
-            "segments": np.ones(size, np.int32),
-            "positions": np.arange(size, dtype=np.int32),
-            "weights": np.ones(size, np.float32),
-        }
+
+class MixedStream(_Mixed, Shuffled):
+    """Sources of which some are streams. It ends when one does or, without `weights`, when all have."""
+
+    def __init__(self, sources: dict[str, Any], weights: dict[str, float] | None) -> None:
+        super().__init__(sources)
+        self._weights = weights
+        if weights:
+            shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
+            self.summary = "; ".join(f"{n} {shares[n]:.1%} ({_summary(s)})" for n, s in sources.items())
+
+    def __iter__(self) -> "_Turns":
+        cursors = {}
+        for name, source in self._sources.items():
+            if isinstance(source, Shuffled):
+                source.seed = self.seed
+            elif not is_stream(source):
+                source = (
+                    _Epochs(source, self.seed)
+                    if self._weights
+                    else map(source.__getitem__, range(len(source)))
+                )
+            cursors[name] = Cursor(source, f"data.sources.{name}")
+        return _Turns(cursors, self._weights)
+
+
+class _Turns(Iterator[Item]):
+    """The next example is from the source that is furthest behind its share."""
+
+    def __init__(self, cursors: dict[str, Cursor], weights: dict[str, float] | None) -> None:
+        self._cursors, self._weights = cursors, weights
+        self._packed = _are_packed({name: cursor.first for name, cursor in cursors.items()})
+
+    def __next__(self) -> Item:
+        def due(name: str) -> float:
+            return (self._cursors[name].count + 0.5) / (self._weights[name] if self._weights else 1)
+
+        while self._cursors:
+            name = min(self._cursors, key=due)
+            if item := next(self._cursors[name], None):
+                return _widened(item, self._packed)
+            if self._weights:
+                break
+            del self._cursors[name]
+        raise StopIteration
+
+    def get_state(self) -> str:
+        return json.dumps({name: [cursor.count, cursor.state()] for name, cursor in self._cursors.items()})
+
+    def set_state(self, state: str) -> None:
+        for name, place in json.loads(state).items():
+            self._cursors[name].seek(*place)
+
+
+class _Epochs(Iterator[Item]):
+    """An indexed source as a stream with no end."""
+
+    def __init__(self, source: Any, seed: int) -> None:
+        self._source, self._order, self._count = source, Batches(source, 1, seed), 0
+
+    def __next__(self) -> Item:
+        self._count += 1
+        return self._source[int(self._order.indices(self._count - 1)[0])]
+
+    def get_state(self) -> int:
+        return self._count
+
+    def set_state(self, count: int) -> None:
+        self._count = count
+
+
+def _are_packed(firsts: dict[str, Item]) -> bool:
+    """Given each source's first item, which must be alike."""
+    packed = any(set(item) == _PACKED for item in firsts.values())
+    _check_alike({name: _widened(item, packed) for name, item in firsts.items()})
+    return packed
+
+
+def _widened(item: Item, packed: bool) -> Item:
+    """Beside packed rows, a plain window is a row with one document."""
+    if not packed or set(item) != _PLAIN:
+        return item
+    size = item["inputs"].size
+    return item | {
+        "segments": np.ones(size, np.int32),
+        "positions": np.arange(size, dtype=np.int32),
+        "weights": np.ones(size, np.float32),
+    }
 
 
 def _summary(source: Any) -> str:
     summary = getattr(source, "summary", None)
-    return summary if isinstance(summary, str) else counted(len(source), "example")
+    if isinstance(summary, str):
+        return summary
+    return "a stream" if is_stream(source) else counted(len(source), "example")
 
 
 def _label(name: str, index: int) -> str:

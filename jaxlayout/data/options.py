@@ -26,6 +26,11 @@ def check_fraction(value: Any) -> None:
         )
 
 
+def check_switch(key: str, value: Any) -> None:
+    if not isinstance(value, bool):
+        raise UserError(f"data.{key} must be true or false, not {value!r}.")
+
+
 def check_name(key: str, value: Any) -> None:
     if not isinstance(value, str) or not value:
         raise UserError(f"data.{key} must be a name, not {value!r}. Put it in quotes if YAML misreads it.")

@@ -1,6 +1,7 @@
 """Documents of uneven length, packed into rows of one length that can be read in any order."""
 
 import bisect
+import functools
 import itertools
 import json
 from collections import Counter, defaultdict
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxlayout.data.cache import cached
 from jaxlayout.data.corpus import SPAN, Corpus
+from jaxlayout.data.fingerprints import Fingerprinted
 from jaxlayout.data.items import Item
 from jaxlayout.data.mapped import Mapped
 from jaxlayout.data.options import counted
@@ -19,11 +21,12 @@ from jaxlayout.progress import progress
 
 Piece = tuple[int, int, int]
 """The fields of SPAN. Its inputs are all its tokens but the last, and its targets all but the first."""
+Flat = Mapped | np.ndarray
 
 _PIECES_AT_ONCE = 1 << 15
 
 
-class Packed:
+class Packed(Fingerprinted):
     """The documents in the tokens `span` of a corpus, packed. The plan is cached beside the tokens."""
 
     def __init__(self, corpus: Corpus, span: range, length: int, split: str) -> None:
@@ -32,9 +35,10 @@ class Packed:
         self._tokens, self._scored = corpus.tokens, corpus.scored
         self._pieces = Mapped.flat(folder / "pieces.bin", SPAN)
         self._bounds = Mapped.flat(folder / "bounds.bin", "<i8")
-        self._length = length
+        self._length, self.entries = length, (corpus.entry, folder)
         self.vocab_size = corpus.vocab_size
         self.numbering = corpus.numbering
+        self.digest = functools.partial(corpus.digest, span.stop)
 
         tally = Counter(json.loads((folder / "tally.json").read_text()))
         if len(self) == 0:
@@ -51,16 +55,7 @@ class Packed:
         for key, note in (("split", "split across rows"), ("empty", "with nothing to predict")):
             if tally[key]:
                 self.summary += f", {tally[key]:,} {note}"
-        if corpus.scored is not None and tally["long"]:
-            log.warning(
-                f"In {counted(tally['long'], f'{split} chat')} of {corpus.name}, the assistant sees only "
-                f"part of what came before, since the chat exceeds data.length={length}. Raise it."
-            )
-        elif tally["long_prompts"]:
-            log.warning(
-                f"In {counted(tally['long_prompts'], f'{split} document')} of {corpus.name}, the completion "
-                f"sees only the end of its prompt, since the two exceed data.length={length}. Raise it."
-            )
+        warn_of_long(tally, corpus.scored is not None, corpus.name, split, length)
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -68,23 +63,42 @@ class Packed:
     def __getitem__(self, index: int) -> Item:
         index = range(len(self))[index]
         first, last = self._bounds[index : index + 2].tolist()
-        row = {
-            name: np.zeros(self._length, np.int32) for name in ("inputs", "targets", "segments", "positions")
-        }
-        row["weights"] = np.zeros(self._length, np.float32)
-        at = 0
-        for segment, (start, scored, stop) in enumerate(self._pieces[first:last].tolist(), 1):
-            tokens = self._tokens[start:stop]
-            end = at + len(tokens) - 1
-            row["inputs"][at:end] = tokens[:-1]
-            row["targets"][at:end] = tokens[1:]
-            row["segments"][at:end] = segment
-            row["positions"][at:end] = np.arange(end - at)
-            row["weights"][at + scored - start - 1 : end] = 1
-            if self._scored is not None:
-                row["weights"][at:end] = self._scored[start + 1 : stop]
-            at = end
-        return row
+        return packed_row(self._tokens, self._scored, self._pieces[first:last].tolist(), self._length)
+
+
+def packed_row(corpus: Flat, marks: Flat | None, pieces: list[Piece], length: int) -> Item:
+    row = {name: np.zeros(length, np.int32) for name in ("inputs", "targets", "segments", "positions")}
+    row["weights"] = np.zeros(length, np.float32)
+    at = 0
+    for segment, (start, scored, stop) in enumerate(pieces, 1):
+        tokens = corpus[start:stop]
+        end = at + len(tokens) - 1
+        row["inputs"][at:end] = tokens[:-1]
+        row["targets"][at:end] = tokens[1:]
+        row["segments"][at:end] = segment
+        row["positions"][at:end] = np.arange(end - at)
+        row["weights"][at + scored - start - 1 : end] = 1
+        if marks is not None:
+            row["weights"][at:end] = marks[start + 1 : stop]
+        at = end
+    return row
+
+
+def warn_of_long(tally: Counter[str], are_chats: bool, name: str, split: str, length: int) -> bool:
+    """Returns whether there was reason to."""
+    if are_chats and tally["long"]:
+        log.warning(
+            f"In {counted(tally['long'], f'{split} chat')} of {name}, the assistant sees only "
+            f"part of what came before, since the chat exceeds data.length={length}. Raise it."
+        )
+    elif tally["long_prompts"]:
+        log.warning(
+            f"In {counted(tally['long_prompts'], f'{split} document')} of {name}, the completion "
+            f"sees only the end of its prompt, since the two exceed data.length={length}. Raise it."
+        )
+    else:
+        return False
+    return True
 
 
 def _write_plan(folder: Path, corpus: Corpus, span: range, length: int) -> None:
@@ -95,11 +109,11 @@ def _write_plan(folder: Path, corpus: Corpus, span: range, length: int) -> None:
         (folder / "bounds.bin").open("wb") as bounds_file,
         progress("Packing", len(span) * token_bytes) as advance,
     ):
-        pieces = _cut(_documents(corpus, span), length, tally, corpus.scored)
+        pieces = cut(_documents(corpus, span), length, tally, corpus.scored)
         written = 0
         bounds_file.write(np.zeros(1, "<i8").tobytes())
         while some := list(itertools.islice(pieces, _PIECES_AT_ONCE)):
-            rows = _best_fit(some, length)
+            rows = best_fit(some, length)
             pieces_file.write(np.array([piece for row in rows for piece in row], SPAN).tobytes())
             bounds_file.write((written + np.cumsum([len(row) for row in rows])).astype("<i8").tobytes())
             written += len(some)
@@ -117,9 +131,7 @@ def _documents(corpus: Corpus, span: range) -> Iterator[Piece]:
             yield max(start, span.start), scored, min(stop, span.stop)
 
 
-def _cut(
-    documents: Iterator[Piece], length: int, tally: Counter[str], marks: Mapped | None
-) -> Iterator[Piece]:
+def cut(documents: Iterator[Piece], length: int, tally: Counter[str], marks: Flat | None) -> Iterator[Piece]:
     """Pieces that fit a row. Neighbours share a token, so that each target is predicted exactly once."""
     for start, scored, stop in documents:
         tally["documents"] += 1
@@ -140,7 +152,7 @@ def _cut(
                 yield at, max(scored, at + 1), end
 
 
-def _best_fit(pieces: list[Piece], length: int) -> list[list[Piece]]:
+def best_fit(pieces: list[Piece], length: int) -> list[list[Piece]]:
     """Longest first, each piece goes to the fullest row that still has room for it."""
     rows: list[list[Piece]] = []
     rooms: list[int] = []  # The distinct amounts of room left, in order.

@@ -5,7 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from jaxlayout.data.corpus import alphabet
+from jaxlayout.data.columns import PARQUET, ParquetFormat
+from jaxlayout.data.corpus import Format, alphabet
 from jaxlayout.data.documents import JsonLinesFormat, TextFormat, codec_name
 from jaxlayout.data.files import find_splits
 from jaxlayout.data.templates import ChatTemplate
@@ -13,7 +14,7 @@ from jaxlayout.data.texts import JSON_LINES
 from jaxlayout.data.tokenizing import Bytes, Characters, Piece, Pretrained, TokenizerFiles, Unsupplied
 from jaxlayout.errors import UserError
 
-_BYTES_BY_DEFAULT = ("jaxlayout.data.text", "jaxlayout.data.jsonl", "jaxlayout.data.python_docs")
+_BYTES_BY_DEFAULT = tuple(f"jaxlayout.data.{name}" for name in ("text", "jsonl", "parquet", "python_docs"))
 
 
 class Prompts:
@@ -86,11 +87,18 @@ def _text_sources(node: Any) -> list[Mapping[str, Any]]:
 
 def _characters(source: Mapping[str, Any], texts: list[str]) -> Characters:
     if source.get("_target_") not in _BYTES_BY_DEFAULT or "path" not in source:
-        raise UserError("The tokenizer chars numbers the characters of data=text or data=jsonl. Name those.")
-    codec, is_text = codec_name(source.get("encoding", "utf-8")), source["_target_"].endswith("text")
-    field = source.get("completion") or source.get("field", "text")
-    files, held_out = find_splits(source["path"], source.get("eval_path"), ("",) if is_text else JSON_LINES)
-    form = TextFormat(codec) if is_text else JsonLinesFormat(codec, field, source.get("prompt"))
+        raise UserError(
+            "The tokenizer chars numbers the characters of data=text, jsonl or parquet. Name one."
+        )
+    codec, kind = codec_name(source.get("encoding", "utf-8")), source["_target_"].rpartition(".")[2]
+    fields = source.get("completion") or source.get("field", "text"), source.get("prompt")
+    forms: dict[str, tuple[Format, tuple[str, ...]]] = {
+        "text": (TextFormat(codec), ("",)),
+        "jsonl": (JsonLinesFormat(codec, *fields), JSON_LINES),
+        "parquet": (ParquetFormat(codec, *fields), PARQUET),
+    }
+    form, suffixes = forms[kind]
+    files, held_out = find_splits(source["path"], source.get("eval_path"), suffixes)
     letters = alphabet(files + held_out, form)
     if unknown := set("".join(texts)) - letters:
         raise UserError(

@@ -1,9 +1,11 @@
 """Examples as rows: those of arrays, or windows of equal length cut from one stream of tokens."""
 
 import abc
+from collections.abc import Mapping
 
 import numpy as np
 
+from jaxlayout.data.fingerprints import Fingerprinted
 from jaxlayout.data.items import Item, narrow
 from jaxlayout.data.mapped import Joined, Mapped
 from jaxlayout.data.options import counted
@@ -32,10 +34,10 @@ class Rows(abc.ABC):
         """The stacked examples at these places of the span."""
 
 
-class Table(Rows):
+class Table(Rows, Fingerprinted):
     """The rows in `span` of each column."""
 
-    def __init__(self, columns: dict[str, Mapped], span: range) -> None:
+    def __init__(self, columns: Mapping[str, Mapped | np.ndarray], span: range) -> None:
         super().__init__(span)
         self._columns = columns
         self.summary = f"{counted(len(span), 'example')} with {', '.join(map(repr, columns))}"
@@ -44,15 +46,14 @@ class Table(Rows):
         return {name: column[places] for name, column in self._columns.items()}
 
 
-class Windows:
-    """A row every `stride` tokens of `span`. `numbering` identifies the tokenizer, for mixtures."""
+class Windows(Fingerprinted):
+    """A row every `stride` tokens of `span`."""
 
     def __init__(self, stream: Stream, span: range, length: int, stride: int) -> None:
         self._stream = stream
         self._length = length
         self._starts = range(span.start, span.stop - length, stride)
         self.vocab_size: int | None = None
-        self.numbering: str | None = None
         self.summary = f"{counted(len(span), 'token')}, {counted(len(self), 'row')} of {length}"
 
     def __len__(self) -> int:

@@ -61,7 +61,7 @@ class ChatTemplate(contextlib.AbstractContextManager):
         if self._process is None:
             self._start()
         with contextlib.suppress(BrokenPipeError):  # Its status says why.
-            print(json.dumps(self.variables | request), file=self._process.stdin, flush=True)
+            print(json.dumps(self.variables | request, default=str), file=self._process.stdin, flush=True)
         if line := self._process.stdout.readline():
             reply = json.loads(line)
         elif (status := self._process.wait()) == -signal.SIGPROF:

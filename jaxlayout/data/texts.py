@@ -1,13 +1,17 @@
-"""Sources that read text: plain files and JSON Lines."""
+"""Sources that read text: plain files, JSON Lines and Parquet."""
 
+import functools
+import math
 import os
 
-from jaxlayout.data.corpus import tokenised
+from jaxlayout.data.columns import PARQUET, ParquetChatFormat, ParquetFormat, arrow
+from jaxlayout.data.corpus import Encoder, tokenised
 from jaxlayout.data.documents import ChatFormat, JsonLinesFormat, TextFormat, codec_name
-from jaxlayout.data.files import Paths, describe, find_splits
-from jaxlayout.data.options import check_count, check_fraction, check_name, check_split
+from jaxlayout.data.files import DataFile, Paths, describe, find_splits
+from jaxlayout.data.options import check_count, check_fraction, check_name, check_split, check_switch
 from jaxlayout.data.packing import Packed
 from jaxlayout.data.rows import Windows, divide, windows
+from jaxlayout.data.shards import Shards
 from jaxlayout.errors import UserError, log
 
 JSON_LINES = (".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz")
@@ -29,8 +33,7 @@ def text(
     check_split(split)
     check_count("length", length)
     check_fraction(eval_fraction)
-    if not isinstance(pack, bool):
-        raise UserError(f"data.pack must be true or false, not {pack!r}.")
+    check_switch("pack", pack)
     if stride is not None:
         check_count("stride", stride)
         if pack:
@@ -51,6 +54,8 @@ def text(
     source = windows(corpus.tokens, spans, split, length, stride, corpus.name)
     if source is not None:
         source.vocab_size, source.numbering = corpus.vocab_size, corpus.numbering
+        source.digest = functools.partial(corpus.digest, spans[split].stop)
+        source.entries = [corpus.entry]
     return source
 
 
@@ -67,11 +72,39 @@ def jsonl(
     eval_fraction: float = 0.1,
     eval_path: Paths | None = None,
     encoding: str = "utf-8",
-) -> Packed | None:
+    stream: bool = False,
+) -> Packed | Shards | None:
     """A document on each line, packed: its `field`, its `prompt` and `completion`, or a chat's `messages`."""
-    check_split(split)
-    check_count("length", length)
-    check_fraction(eval_fraction)
+    _check_fields(field, prompt, completion, messages)
+    codec = codec_name(encoding)
+    form = ChatFormat(codec, messages) if messages else JsonLinesFormat(codec, completion or field, prompt)
+    return _packed(path, eval_path, JSON_LINES, form, tokenizer, split, length, eval_fraction, stream)
+
+
+def parquet(
+    path: Paths,
+    *,
+    split: str,
+    length: int,
+    tokenizer: str | os.PathLike = "bytes",
+    field: str = "text",
+    prompt: str | None = None,
+    completion: str | None = None,
+    messages: str | None = None,
+    eval_fraction: float = 0.1,
+    eval_path: Paths | None = None,
+    encoding: str = "utf-8",
+    stream: bool = False,
+) -> Packed | Shards | None:
+    """As `jsonl`, with a document in each row. `encoding` is that of columns of raw bytes."""
+    arrow()
+    _check_fields(field, prompt, completion, messages)
+    codec, text = codec_name(encoding), completion or field
+    form = ParquetChatFormat(codec, messages) if messages else ParquetFormat(codec, text, prompt)
+    return _packed(path, eval_path, PARQUET, form, tokenizer, split, length, eval_fraction, stream)
+
+
+def _check_fields(field: str, prompt: str | None, completion: str | None, messages: str | None) -> None:
     if (prompt is None) != (completion is None):
         raise UserError("data.prompt and data.completion go together. Name both fields, or only data.field.")
     if prompt is not None and field != "text":
@@ -83,9 +116,32 @@ def jsonl(
         names = {"messages": messages}
     for key, name in names.items():
         check_name(key, name)
-    files, held_out = find_splits(path, eval_path, JSON_LINES)
-    codec = codec_name(encoding)
-    form = ChatFormat(codec, messages) if messages else JsonLinesFormat(codec, completion or field, prompt)
+
+
+def _packed(
+    path: Paths,
+    eval_path: Paths | None,
+    suffixes: tuple[str, ...],
+    form: JsonLinesFormat | ChatFormat,
+    tokenizer: str | os.PathLike,
+    split: str,
+    length: int,
+    eval_fraction: float,
+    stream: bool,
+) -> Packed | Shards | None:
+    check_split(split)
+    check_count("length", length)
+    check_fraction(eval_fraction)
+    check_switch("stream", stream)
+    files, held_out = find_splits(path, eval_path, suffixes)
+    if stream:
+        if tokenizer == "chars":
+            raise UserError(
+                "data.tokenizer=chars must see the whole corpus first. To stream, choose another."
+            )
+        files, held_out = (files, held_out) if held_out else _divide_files(files, eval_fraction)
+        own = files if split == "train" else held_out
+        return Shards(own, Encoder(own, form, tokenizer), length, split) if own else None
     corpus = tokenised(files + held_out, form, tokenizer)
 
     if held_out:
@@ -103,3 +159,13 @@ def jsonl(
     return (
         Packed(corpus, range(cut, len(corpus.tokens)), length, split) if held_out or eval_fraction else None
     )
+
+
+def _divide_files(files: list[DataFile], eval_fraction: float) -> tuple[list[DataFile], list[DataFile]]:
+    cut = len(files) - math.ceil(round(len(files) * eval_fraction, 9))
+    if not cut:
+        raise UserError(
+            f"A stream holds out whole files, and data.eval_fraction={eval_fraction} of {describe(files)} "
+            "leaves none to train on. Name others as data.eval_path, or set data.eval_fraction=0."
+        )
+    return files[:cut], files[cut:]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlayout import store
 from jaxlayout.data.cache import fingerprint
 from jaxlayout.data.files import reading
 from jaxlayout.errors import UserError, suggestion
@@ -72,7 +73,8 @@ class TokenizerFiles:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        file = _locate(name, "tokenizer.json")
+        with reading(name):
+            file = _locate(name, "tokenizer.json")
         if file is None:
             raise UserError(
                 f"data.tokenizer={name} has no tokenizer.json. To write one, load it with "
@@ -88,8 +90,9 @@ class TokenizerFiles:
     def beside(self, file_name: str) -> Path | None:
         # The hub's cache is snapshots/COMMIT/FILE, and every file is to be of one commit.
         same_commit = f"{self.name.partition('@')[0]}@{self.file.parent.name}"
-        file = self.file.with_name(file_name) if _is_local(self.name) else _locate(same_commit, file_name)
-        return file if file is not None and file.is_file() else None
+        file = self.file.with_name(file_name) if _is_path(self.name) else _locate(same_commit, file_name)
+        with reading(self.name):
+            return file if file is not None and file.is_file() else None
 
     def settings(self, file_name: str) -> dict[str, Any]:
         if (file := self.beside(file_name)) is None:
@@ -107,13 +110,15 @@ class TokenizerFiles:
         return value.get("content") if isinstance(value, dict) else value
 
 
-def _is_local(name: str) -> bool:
-    return Path(name).expanduser().exists()
+def _is_path(name: str) -> bool:
+    return store.is_address(name) or store.as_path(name).exists()
 
 
 def _locate(name: str, file_name: str) -> Path | None:
-    path = Path(name).expanduser()
-    if _is_local(name):
+    if _is_path(name):
+        path = store.as_path(name)
+        if not path.exists():
+            raise UserError(f"data.tokenizer={name} is no file and no folder. Check the path.")
         file = path / file_name if path.is_dir() else path
         return file if file.is_file() else None
     problem = f"data.tokenizer={name} is not bytes, chars, a file or a folder"
@@ -237,9 +242,11 @@ def _load(file: Path) -> Any:
         from tokenizers import Tokenizer
     except ImportError:
         raise UserError("This data.tokenizer needs a library. Run: pip install 'jaxlayout[hf]'") from None
+    with reading(file):
+        content = file.read_bytes()
     # A tokenizer.json may ask for truncation and padding, which would cut and fill documents unseen.
     try:
-        tokenizer: Any = Tokenizer.from_file(str(file))
+        tokenizer: Any = Tokenizer.from_str(content.decode())
         if hasattr(tokenizer, "compile"):  # tokenizers 1.0
             tokenizer.truncation = tokenizer.padding = None
             return tokenizer.compile()

@@ -24,15 +24,15 @@ class Checkpoints(AbstractContextManager):
         self._settling: Future[None] | None = None
         self._on_trial = True
 
-    def save(self, state: Arrays, step: int) -> None:
-        """Returns once the state may be donated."""
+    def save(self, state: Arrays, step: int, place: dict[str, Any] | None) -> None:
+        """Returns once the state may be donated. `place` is that step's in the data."""
         self.wait()
         self._saver.save(
             folder.step_path(self.run_dir, step),
             self._blueprint.state.tree(state),
             layout=self._layout,
             step=step,
-            run=self._run,
+            run=self._run | {"place": place},
             twins=self._twins(),
         )
         self._settling, self._on_trial = self._pool.submit(self._saver.wait), True

@@ -9,7 +9,7 @@ import jax
 from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.format.writer import check_tree
 from jaxlayout.cluster import joining
-from jaxlayout.cluster.agreement import Peers, on_first, require_same, require_same_config
+from jaxlayout.cluster.agreement import Peers, attendance, on_first, require_same, require_same_config
 from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError
 from jaxlayout.layout.mesh import build_mesh
@@ -58,8 +58,12 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
             {"the tokenizer's numbering": getattr(blueprint.data.source, "numbering", None)},
             "Give every process the same tokenizer: data.tokenizer=OWNER/NAME@COMMIT.",
         )
+        fingerprint = identity.fingerprint(blueprint)
+        require_same(fingerprint, "Give every process the same data. Each takes its own share of it.")
+        attendance.in_step = True
         check_tree(blueprint.state.tree(program.abstract_state))
-        traced, described = program.trace_step(), identity.describe(config, blueprint)
+        traced = program.trace_step()
+        described = identity.describe(config, blueprint) | {"fingerprint": fingerprint}
         called = callbacks.of(config, run.path, program, evaluation)
         best = Best(config.checkpoint.best, config.train, run)
         if config.checkpoint.best.metric:
@@ -67,19 +71,21 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
 
         start, update = start_and_compile(program, traced, feed, run.path, config.init, described)
         step = start.step
-        was_due = start.resumed and evaluation.examples and evaluates(config.train, step)
+        is_due = evaluates(config.train, step) or start.data_ended
+        was_due = start.resumed and evaluation.examples and is_due
         owed = bool(was_due and on_first(lambda: run.lacks_evaluation(start.step)))
         best.begin_at(start)
         for callback in called:
             callback.begin_at(start)
-        goes_on = step < config.train.steps and not best.out_of_patience
+        goes_on = step < config.train.steps and not best.out_of_patience and not start.data_ended
         unfinished = start.damaged or owed or any(callback.pauses_at(step) for callback in called)
         if start.resumed and not goes_on and not unfinished:
             claim.use()
             on_first(lambda: start.clear_up(run))
             on_first(lambda: folder.prune(run.path, run.keeps()))
             limit = "checkpoint.best.patience" if best.out_of_patience else "train.steps"
-            say(f"{run.path} is at step {step} already. Raise {limit} to go on.")
+            why = "Its data stream has ended." if start.data_ended else f"Raise {limit} to go on."
+            say(f"{run.path} is at step {step} already. {why}")
             return str(run.path)
 
         say(reporters.summary(program.arrangement))
@@ -107,6 +113,8 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
                 has_logged = on_first(begin)
                 loop = Loop(program, feed, evaluation, checkpoints, best, watchers, stop, has_logged)
                 step = loop.run(update, start, owed, config.distributed.timeout)
+                if ending := blueprint.data.train.ending(step):
+                    say(ending)
                 say(f"Saved step {step} in {run.path}. {best.summary()}".strip())
         Peers().all_or_none(failure.throw)
     if stop.signal:

@@ -12,7 +12,10 @@ import numpy as np
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.cluster.agreement import Peers
 from jaxlayout.data.batches import Batches
+from jaxlayout.data.items import Batch, Item
+from jaxlayout.data.streams import StreamBatches
 from jaxlayout.errors import UserError
+from jaxlayout.progress import note_progress
 from jaxlayout.step.program import Program
 from jaxlayout.step.task import Task
 
@@ -21,9 +24,14 @@ _AHEAD = 2
 
 
 class Feed:
-    """Reads only the examples that this process's devices hold."""
+    """Places the examples that this process's devices hold."""
 
-    def __init__(self, batches: Batches, targets: Mapping[str, jax.ShapeDtypeStruct], task: Task) -> None:
+    latest: Batch
+    """What the last call of `step` placed."""
+
+    def __init__(
+        self, batches: Batches | StreamBatches, targets: Mapping[str, jax.ShapeDtypeStruct], task: Task
+    ) -> None:
         self._batches, self._targets, self._task = batches, targets, task
         # With accumulation an example's place has two dimensions: the micro-batch, and the row in it.
         name, target = next(iter(targets.items()))
@@ -35,16 +43,21 @@ class Feed:
         self._row = (self._held.cumsum() - 1).reshape(self._places_shape)
 
     def read(self, examples: np.ndarray) -> Arrays:
+        assert isinstance(self._batches, Batches)
         wanted = examples[self._held.ravel()]
-        fields = self._batches.read(wanted)
-        if self._task.model.vocab_size is not None:
-            check_token_ids(fields, wanted, self._task.model.vocab_size)
-        self._task.precision.review_fields(fields)
-        return {name: self._placed(fields[name], target) for name, target in self._targets.items()}
+        return self._on_devices(self._batches.read(wanted), wanted)
 
     def step(self, done: int) -> Arrays:
         """The batch of the update that follows `done` others."""
-        return self.read(self._batches.indices(done))
+        self.latest = self._batches.batch(done, self._held.ravel())
+        return self._on_devices(self.latest.fields, self.latest.numbers)
+
+    def _on_devices(self, fields: Item, examples: np.ndarray) -> Arrays:
+        if self._task.model.vocab_size is not None:
+            check_token_ids(fields, examples, self._task.model.vocab_size)
+        self._task.precision.review_fields(fields)
+        note_progress()
+        return {name: self._placed(fields[name], target) for name, target in self._targets.items()}
 
     def _placed(self, rows: np.ndarray, target: jax.ShapeDtypeStruct) -> jax.Array:
         places = self._held.ndim
@@ -83,16 +96,19 @@ def check_token_ids(fields: Mapping[str, np.ndarray], examples: np.ndarray, voca
         )
 
 
-def prefetched(read: Callable[[Any], T], wanted: Iterable[Any]) -> Generator[T, None, None]:
+def prefetched(
+    read: Callable[[Any], T], wanted: Iterable[Any], witness: Callable[[T], str | None] = lambda _: None
+) -> Generator[T, None, None]:
     """`map(read, wanted)`, with one thread a little ahead.
 
     An exception surfaces at its own item, on every process, so none launches a step that another cannot.
+    So it does where the processes' `witness`es of an item differ.
     """
     peers, pool = Peers(), ThreadPoolExecutor(1, thread_name_prefix="jaxlayout-feed")
     ahead: deque[Future[T]] = deque()
     try:
         for item in wanted:
-            ahead.append(pool.submit(peers.all_or_none, functools.partial(read, item)))
+            ahead.append(pool.submit(peers.all_or_none, functools.partial(read, item), witness))
             if len(ahead) > _AHEAD:
                 yield ahead.popleft().result()
         while ahead:

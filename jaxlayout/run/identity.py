@@ -8,6 +8,7 @@ from jaxlayout.config.differences import differences
 from jaxlayout.config.parse import plain
 from jaxlayout.config.recipes import TARGET_NODES
 from jaxlayout.config.schema import Config, TrainConfig
+from jaxlayout.data.fingerprints import Fingerprinted
 from jaxlayout.layout.groups import GROUPS
 from jaxlayout.step.blueprint import Blueprint
 
@@ -35,6 +36,12 @@ def describe(config: Config, blueprint: Blueprint) -> dict[str, Any]:
     } | {name: plain(getattr(config, name)) for name in TARGET_NODES}
 
 
+def fingerprint(blueprint: Blueprint) -> dict[str, str]:
+    """What a built-in source says of its training examples: each part's name in messages, to its digest."""
+    source = blueprint.data.source
+    return source.fingerprint() if isinstance(source, Fingerprinted) else {}
+
+
 def another_run(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """The differences that would silently change the random numbers or the order of the data."""
 
@@ -49,10 +56,12 @@ def another_run(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
                 "batch_size": run["batch_size"],
                 "ensemble": {"size": (run["ensemble"] or {}).get("size")},
             },
-            "the number of training examples": run["examples"],
+            "the number of training examples": run["examples"] or "that of a stream",
         }
 
-    return _differences(essentials(stored), essentials(now))
+    before = stored.get("fingerprint", {})  # Not every checkpoint records one.
+    changed = [name for name, digest in now["fingerprint"].items() if before.get(name, digest) != digest]
+    return _differences(essentials(stored), essentials(now)) + [f"{name} has changed" for name in changed]
 
 
 def switched_groups(stored: Collection[str], now: Collection[str]) -> list[str]:
@@ -73,8 +82,9 @@ def other_changes(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str
     def settings(run: Mapping[str, Any]) -> dict[str, Any]:
         members = {"ensemble": {"optimizer": (run["ensemble"] or {}).get("optimizer", {})}}
         nodes = {name: run[name] for name in TARGET_NODES}
-        # Not every checkpoint records this key of `jsonl`.
-        nodes["data"] = dict(item for item in nodes["data"].items() if item != ("messages", None))
+        # Not every checkpoint records these keys of `jsonl`.
+        unset = (("messages", None), ("stream", False))
+        nodes["data"] = dict(item for item in nodes["data"].items() if item not in unset)
         defaults = {name: plain(getattr(TrainConfig, name)) for name in _AFFECT_RESULTS}
         train = defaults | run["train"] | members  # Not every checkpoint records them all.
         return nodes | {"train": train, "prng": {"streams": sorted(run["streams"])}}

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.cluster.agreement import Peers
+from jaxlayout.data.items import Batch
 from jaxlayout.errors import UserError, log
 from jaxlayout.run.best import Best
 from jaxlayout.run.checkpoints import Checkpoints
@@ -46,6 +47,7 @@ class Loop:
         self._train, self._clock = self.program.arrangement.step.train, StepClock(start.step)
         self._state, self._step, self._done = start.state, start.step, self.program.counter(start.step)
         self._start, self._saved = start.step, start.step if start.resumed else None
+        self._place: Callable[[], dict[str, Any] | None] = lambda: start.place
         self._meet_peers = functools.partial(Peers().meet, patience)
         self._unread: tuple[int, Arrays] | None = None
         self._diverged: set[int] = set()
@@ -60,21 +62,29 @@ class Loop:
         return self._step
 
     def _take_steps(self, update: Update) -> None:
-        def read(done: int) -> Arrays:
+        def read(done: int) -> tuple[Arrays, Batch]:
             self.watchers.failure.throw()  # Peers hear of it as they do of a batch that cannot be read.
-            return self.feed.step(done)
+            return self.feed.step(done), self.feed.latest
 
-        steps = range(self._step, self._train.steps)
-        with contextlib.closing(prefetched(read, steps)) as batches:
-            while self._step < steps.stop and not self.stop.signal and not self.best.out_of_patience:
+        last = self._train.steps
+        reading = prefetched(read, range(self._step, last), lambda pair: pair[1].witness)
+        with contextlib.closing(reading) as batches:
+            while self._step < last and not self.stop.signal and not self.best.out_of_patience:
                 with self._losing_no_step():
                     if jax.process_count() == 1:
                         self.watchers.failure.throw()
-                    self._state, self._done, metrics = update(self._state, self._done, next(batches))
+                    arrays, batch = next(batches)
+                    self._state, self._done, metrics = update(self._state, self._done, arrays)
+                    del arrays  # Its room on the devices is the next batch's.
                 self._step = step = self._step + 1
+                self._place = batch.place
                 self._report()
-                saving = step == steps.stop or self.stop.reached() or due(step, self.checkpoints.every)
-                evaluating, pausing = evaluates(self._train, step), self.watchers.pausing_at(step)
+                if batch.is_last:
+                    last = step
+                    self.watchers.end_at(step)
+                saving = step == last or self.stop.reached() or due(step, self.checkpoints.every)
+                evaluating = step == last or evaluates(self._train, step)
+                pausing = self.watchers.pausing_at(step)
                 if saving or evaluating or pausing:
                     logged = evaluating or any(watcher.reports for watcher in pausing)
                     self._pause(self._read(step, metrics, logged), saving, evaluating)
@@ -164,7 +174,7 @@ class Loop:
         finite = np.asarray(self.program.all_finite(self._state))
         self._check_finite(self._step, finite, "The parameters are not finite after")
         self.watchers.sync(self._step, begun)
-        self.checkpoints.save(self._state, self._step)
+        self.checkpoints.save(self._state, self._step, self._place())
         self._saved = self._step
 
     def _check_finite(self, step: int, finite: np.ndarray, problem: str) -> None:

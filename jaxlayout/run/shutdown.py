@@ -1,4 +1,4 @@
-"""A training process's end: on a signal, on a peer's signal, or on a failure anywhere.
+"""A training process's end: on a signal, on a peer's signal, or on a failure or a stall anywhere.
 
 Only the command line uses this, since it may end the process. Processes tell each other through the
 key-value store of `jax.distributed`, from threads: the main one may be in a collective with a failed peer.
@@ -48,6 +48,7 @@ class _Supervisor:
         self._config = config
         self._prefix = f"jaxlayout/supervision/{next(_numbers)}"
         self._client: Any = None
+        self._watchdog: Any = None
         self._listeners: list[threading.Thread] = []
         self._connected, self._leaving = threading.Event(), threading.Lock()
         self._interrupts = 0
@@ -59,6 +60,7 @@ class _Supervisor:
 
         from jaxlayout.cluster import joining
         from jaxlayout.cluster.agreement import Peers, key_value_store
+        from jaxlayout.cluster.stalls import Watchdog
         from jaxlayout.run import folder_lock
 
         # Joining a live run's coordinator a second time would bring that run down.
@@ -72,6 +74,8 @@ class _Supervisor:
         self._agreement, self._closing = Peers(), Peers()
         self._listeners = [self._listen("stop", self._agree), self._listen("failure", self._follow)]
         self._connected.set()
+        if self._config.stall_timeout and jax.process_count() > 1:
+            self._watchdog = Watchdog(f"{self._prefix}/stalls", self._config.stall_timeout, self._stalled)
 
     def signalled(self, number: int) -> None:
         self._interrupts += number == signal.SIGINT
@@ -102,6 +106,8 @@ class _Supervisor:
             self._post("failure", None)
 
         self._closing.together(lambda: None, dismiss_listeners)
+        if self._watchdog:
+            self._watchdog.close()
         for listener in self._listeners:
             listener.join()
 
@@ -128,6 +134,9 @@ class _Supervisor:
             return passed
 
         self.stop.request(number, furthest)
+
+    def _stalled(self, message: str) -> None:
+        self._leave(2, f"error: {message}", message)
 
     def _follow(self, failure: list[Any]) -> None:
         process, status, cause = failure

@@ -15,6 +15,8 @@ from jaxlayout.checkpoint.restore import restore
 from jaxlayout.checkpoint.warm_start import restore_weights
 from jaxlayout.cluster.agreement import Peers, on_first
 from jaxlayout.config.schema import InitConfig
+from jaxlayout.data.batches import Batches
+from jaxlayout.data.streams import StreamBatches
 from jaxlayout.errors import Damaged, UserError, listed, log
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.run import identity
@@ -34,6 +36,9 @@ class Start:
     """How the config differs from the checkpoint's."""
     damaged: list[Any] = field(default_factory=list)
     """Later checkpoints of this run, which are to be set aside."""
+    place: dict[str, Any] | None = None
+    """In the data, as the checkpoint has it."""
+    data_ended: bool = False
 
     def clear_up(self, run: RunFolder) -> None:
         """Finishes what a kill cut short."""
@@ -142,17 +147,14 @@ def _continue(now: dict[str, Any], program: Program, stored: Stored, resumed: bo
     arrays = identity.switched_groups(stored.arrays, wanted) or _array_differences(stored, wanted)
     essentials = identity.another_run(stored.run, now)
     if arrays or (resumed and essentials):
-        way_out = "init.weights" if arrays else "init.checkpoint"
-        raise UserError(
-            f"Going on from {stored.path} would make it another run:\n{listed(essentials + arrays)}\n"
-            f"Put those back as they were, or start a new run_dir from it with {way_out}=."
-        )
+        raise _refusal(stored, essentials + arrays, "init.weights" if arrays else "init.checkpoint")
     steps = program.arrangement.step.train.steps
     if stored.step > steps and not resumed:
         raise UserError(
             f"init.checkpoint is at step {stored.step}, past train.steps={steps}, the step to stop at. "
             "Raise train.steps, or count from 0 again with init.weights=."
         )
+    batches, place = program.blueprint.data.train, stored.run.get("place")
     changes = essentials + identity.other_changes(stored.run, now)
     same_keys = [
         f"prng/{name}" for name, stream in now["streams"].items() if stored.run["streams"].get(name) == stream
@@ -162,11 +164,34 @@ def _continue(now: dict[str, Any], program: Program, stored: Stored, resumed: bo
     if len(state) < len(program.abstract_state):
         state = root_keys(program) | state
     state = program.with_changed_settings(state, earlier_optimizer(stored.run, now["optimizer"]))
+    if not _finds_place(batches, stored.step, place):
+        other = "the data no longer gives the examples that the checkpoint's last step was trained on"
+        if batches.examples is None and resumed:
+            raise _refusal(
+                stored, [f"{other}: it has changed, or shuffles without a seed"], "init.checkpoint"
+            )
+        changes.append(other if batches.examples else f"{other}, so the stream begins at its start")
+        place = None
     if changes:
         log.warning(
             f"The config differs from that of {stored.path}, which affects results:\n{listed(changes)}"
         )
-    return Start(state, stored.step, resumed, changes)
+    ended = bool(batches.ending(stored.step))
+    return Start(state, stored.step, resumed, changes, place=place, data_ended=ended)
+
+
+def _finds_place(batches: Batches | StreamBatches, step: int, place: dict[str, Any] | None) -> bool:
+    """One answer for all processes. Of an indexed source, process 0 alone noted its examples."""
+    looks = batches.examples is None or jax.process_index() == 0
+    found = Peers().all_or_none(lambda: not looks or batches.resume(step, place))
+    return Peers().together(lambda: found, all)
+
+
+def _refusal(stored: Stored, differences: list[str], way_out: str) -> UserError:
+    return UserError(
+        f"Going on from {stored.path} would make it another run:\n{listed(differences)}\n"
+        f"Put those back as they were, or start a new run_dir from it with {way_out}=."
+    )
 
 
 def root_keys(program: Program) -> Arrays:

@@ -7,7 +7,7 @@ from jaxlayout import prng
 from jaxlayout.adapters.model import Model
 from jaxlayout.config.recipes import TARGET_NODES, options
 from jaxlayout.config.schema import Config
-from jaxlayout.data.batches import Splits
+from jaxlayout.data.splits import Splits
 from jaxlayout.errors import UserError
 from jaxlayout.layout.step import StepLayout
 from jaxlayout.step.optimizer import build_optimizer
@@ -29,7 +29,7 @@ class Blueprint:
         streams = prng.resolve_streams(config.prng)
         prng.check_mapped_streams(streams, bool(train.ensemble.size), train.per_example.enabled)
         model = Model(config.model, config.loss)
-        data = Splits(config.data, train.batch_size, streams["data"].seed, train.eval_batches != 0)
+        data = Splits(config.data, train.batch_size, streams["data"].seed, train.eval_batches)
         switches = Switches(config.prng.partitionable, train.matmul_precision, tuple(config.mesh.axes))
         step = StepLayout(config.layout, config.mesh.axes, train)
         insisting = [rule.match for rule in step.module_rules if not rule.optional]

@@ -214,10 +214,11 @@ class _Copy(Mirror):
 
 
 class _Ranges(io.RawIOBase):
-    """A request for each read."""
+    """Each request is twice the last, up to 8 MiB, while the reads follow each other."""
 
     def __init__(self, bucket: Bucket, file: File) -> None:
         self._bucket, self._file, self._at = bucket, file, 0
+        self._start, self._block = 0, b""
 
     def readable(self) -> bool:
         return True
@@ -226,22 +227,23 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._file.size)[whence]
-        return self._at
-
-    def readall(self) -> bytes:
-        return self._next(self._file.size)
+        if (at := offset + (0, self._at, self._file.size)[whence]) < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        self._at = at
+        return at
 
     def readinto(self, buffer: Any) -> int:
-        content = self._next(len(buffer))
-        buffer[: len(content)] = content
-        return len(content)
-
-    def _next(self, most: int) -> bytes:
-        start, stop = self._at, min(self._at + most, self._file.size)
-        content = self._bucket.read(self._file.path, start, stop) if start < stop else b""
-        self._at += len(content)
-        return content
+        end = self._start + len(self._block)
+        if self._at >= self._file.size:
+            return 0
+        if not self._start <= self._at < end:
+            ahead = min(2 * len(self._block), 8 << 20) if self._at == end else 0
+            stop = min(self._at + max(len(buffer), ahead), self._file.size)
+            self._start, self._block = self._at, self._bucket.read(self._file.path, self._at, stop)
+        part = memoryview(self._block)[self._at - self._start :][: len(buffer)]
+        buffer[: len(part)] = part
+        self._at += len(part)
+        return len(part)
 
 
 def _matches(pattern: Sequence[str], names: Sequence[str]) -> bool:

@@ -36,6 +36,11 @@ seen = {
     "reordered": refusal(*[f"+mesh.axes.{axis}=1" for axis in ("ab", "ba")[me]], "run_dir=refused"),
     "other_data": refusal("data._target_=tests.run.probes.longer_on_process_1", "run_dir=refused"),
     "other_tokenizer": refusal("data._target_=tests.run.probes.numbered_by_process", "run_dir=refused"),
+    "other_stream": refusal(
+        "data._target_=tests.run.probes.streamed",
+        *("+data.without=3", "+data.by_process=true", "train.eval_batches=0", "model.layers=1"),
+        "run_dir=other_stream",
+    ),
 }
 with open(f"seen.{me}", "w") as file:
     json.dump(seen, file)

@@ -17,6 +17,7 @@ from tests.run.conftest import RUN
 TENSOR = '+layout.params.up={match: "**/up/kernel", spec: [fsdp, tensor]}'
 STAGED = ("model.layers=3", "model.width=8", "+optimizer.momentum=0.5", "train.accumulate=2")
 STAGES = ("layout.pipeline.match=blocks/*", "mesh.axes.stage=2", "+mesh.dcn.stage=2")
+STREAMED = (*STAGED, probes.data("streamed"), "data.examples=70", "data.eval_examples=8")
 FINETUNE = (
     "+recipe=finetune",
     "model.name=llama",
@@ -59,6 +60,7 @@ def pair(tmp_path_factory):
         [*recording("shared"), "mesh.axes.tensor=2", "+mesh.dcn.tensor=2", TENSOR, "run_dir=tensor"],
         [*FINETUNE, "run_dir=hub"],
         *([RECIPE, *STAGED, *STAGES, f"train.steps={steps}", "run_dir=staged"] for steps in (1, 2)),
+        *([RECIPE, *STREAMED, f"train.steps={steps}", "run_dir=streamed"] for steps in (1, 2)),
         [RECIPE, probes.data("spoilt_on_process_1"), "model.layers=1", "train.steps=99", "run_dir=spoilt"],
     ]
     with Job.of(2, "-m", "tests.cluster.several", json.dumps(commands), cwd=root) as job:
@@ -87,6 +89,14 @@ def test_a_process_that_holds_a_whole_stage_saves_and_restores_it(pair, tmp_path
     wanted = runs.run(tmp_path, *STAGED, "train.steps=2")
     assert runs.losses(runs.metrics(pair[0] / "staged")) == pytest.approx(runs.losses(wanted), rel=1e-5)
     assert main(["diff", str(tmp_path), str(pair[0] / "staged"), "--atol", "1e-6"]) == 0
+
+
+def test_a_stream_gives_the_same_examples_on_any_number_of_processes(pair, tmp_path):
+    found = runs.run(pair[0] / "streamed", *STREAMED, "train.steps=9")
+    wanted = runs.run(tmp_path, *STREAMED, "train.steps=9")
+    assert runs.losses(found) == pytest.approx(runs.losses(wanted), rel=1e-5) and len(found) == 4
+    assert found[-1]["eval_loss"] == pytest.approx(wanted[-1]["eval_loss"], rel=1e-5)
+    assert "The processes' data streams differ" in pair[2]["other_stream"]
 
 
 def test_each_process_reads_what_its_devices_hold(pair):

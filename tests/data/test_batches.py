@@ -97,7 +97,7 @@ def test_items_are_stacked_in_the_dtypes_that_jax_holds():
     ("source", "message"),
     [
         ([], "is empty"),
-        (iter([{"x": 1}]), "no __len__ and no __getitem__"),
+        (7, "no __len__ and no __getitem__"),
         ({"train": [{"x": 1}]}, r"dict with the keys \['train'\]"),
         ([(1, 2)], "item 0 is a tuple, not a dict"),
         ([{}], "It needs fields"),

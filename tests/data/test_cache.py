@@ -2,7 +2,9 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from jaxlayout import data
@@ -14,6 +16,14 @@ pytestmark = pytest.mark.core
 
 def first_row(file):
     return bytes(data.text(file, split="train", length=4, eval_fraction=0)[0]["inputs"].tolist())
+
+
+def refusing(file, usual=Path.open):
+    def open_others(path, *arguments, **keywords):
+        assert path != file
+        return usual(path, *arguments, **keywords)
+
+    return open_others
 
 
 def entries(cache):
@@ -38,7 +48,7 @@ def test_a_large_file_is_hashed_again_only_once_touched(write, monkeypatch):
     file = write("a.txt", "first text")
     assert first_row(file) == b"firs"
     with monkeypatch.context() as patch:
-        patch.delattr("hashlib.file_digest")
+        patch.setattr(Path, "open", refusing(file))
         assert first_row(file) == b"firs"
     os.replace(write("b.txt", "other text"), file)
     assert first_row(file) == b"othe"
@@ -97,3 +107,60 @@ def test_a_terminal_gets_a_bar_on_stderr_and_stdout_stays_clean(write, monkeypat
     first_row(write("a.txt", "first text"))
     printed = capsys.readouterr()
     assert printed.out == "" and "Tokenising" in printed.err and "100%" in printed.err
+
+
+USE = """
+import sys
+from jaxlayout.data.cache import cached
+
+held = [cached("tokens", [], n, lambda folder: (folder / n).write_bytes(bytes(1000))) for n in sys.argv[1]]
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+def test_the_limit_removes_what_was_used_longest_ago_but_nothing_in_use(cache, monkeypatch, caplog):
+    def using(names):
+        pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+        (process := subprocess.Popen([sys.executable, "-c", USE, names], **pipes)).stdout.readline()
+        return process
+
+    def left_after(name, limit):
+        monkeypatch.setenv("JAXLAYOUT_CACHE_LIMIT", limit)
+        caching.cached("tokens", [], name, lambda folder: (folder / name).write_bytes(bytes(1000)))
+        return "".join(sorted(file.name for file in cache.glob("tokens/*/?")))
+
+    with using("a"):
+        using("bcd").communicate()
+        using("b").communicate()
+        assert left_after("e", "4.5kB") == "abde"
+        assert left_after("f", "1kB") == "af" and "raise JAXLAYOUT_CACHE_LIMIT" in caplog.text
+    assert left_after("g", "1kB") == "g"
+    with pytest.raises(UserError, match="JAXLAYOUT_CACHE_LIMIT is 'lots', which is not a size"):
+        left_after("h", "lots")
+
+
+def test_a_source_keeps_its_entries_for_just_as_long_as_it_lives(write, cache, tmp_path, monkeypatch):
+    def kinds_after_a_build(text):
+        first_row(write("other.txt", text))
+        return sorted(path.parent.name for path in cache.glob("*/*") if path.is_dir())
+
+    monkeypatch.setenv("JAXLAYOUT_CACHE_LIMIT", "1B")
+    np.savez(tmp_path / "a.npz", x=np.arange(20))
+    sources = [
+        data.arrays(tmp_path / "a.npz", split="train"),
+        data.text(write("a.txt", "some text" * 9), split="train", length=4),
+        data.jsonl(write("a.jsonl", [{"text": "some text"}] * 9), split="train", length=4),
+    ]
+    assert kinds_after_a_build("first") == ["arrays", "rows", "tokens", "tokens", "tokens"]
+    sources.clear()
+    assert kinds_after_a_build("second") == ["tokens"]
+
+
+def test_token_files_need_no_cache(write, tmp_path, monkeypatch):
+    monkeypatch.setattr(caching, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(caching.time, "time_ns", lambda: 2**62)
+    source = data.tokens(write("a.bin", bytes(99)), split="train", length=4, dtype="uint8")
+    wanted = source.fingerprint()
+    monkeypatch.setenv("JAXLAYOUT_CACHE", str(tmp_path / "a.bin" / "cache"))
+    assert source.fingerprint() == wanted

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import io_callback
 
+from jaxlayout.progress import progress
 from tests.samples import regression
 
 hooks = {}
@@ -77,6 +78,38 @@ def failing(split, broken, after, process=0, **sizes):
 
 def breaks(split, after, process=0):
     return [data("failing"), f"+data.broken={split}", f"+data.after={after}", f"+data.process={process}"]
+
+
+def streamed(split, breaks_at=None, without=None, by_process=False, **sizes):
+    for number, item in enumerate(regression.data(split, **sizes)):
+        if split == "train" and number == breaks_at:
+            raise OSError("the stream broke")
+        if number != (without if not by_process or jax.process_index() else None):
+            yield item
+
+
+def scaled(split, **sizes):
+    items = regression.data(split, **sizes)
+    return items and [item | {"y": item["y"] * hooks.get("scale", 1)} for item in items]
+
+
+def slow_then_stuck(split, **sizes):
+    """Process 1 works for 4 s, then compiles for 4 s, and later sleeps for good."""
+
+    def read(index):
+        reads.append(index)
+        if jax.process_index() == 1 and len(reads) == 20:
+            with progress("Tokenising", 40) as advance:
+                for _ in range(40):
+                    time.sleep(0.1)
+                    advance(1)
+            jax.jit(lambda: time.sleep(4)).lower()
+        if jax.process_index() == 1 and len(reads) == 70:
+            print("stuck now", flush=True)
+            time.sleep(1000)
+
+    reads = []
+    return Items(regression.data(split, **sizes), read) if split == "train" else None
 
 
 def schedule(kind):

@@ -12,6 +12,7 @@ from jaxlayout.cluster.agreement import Peers
 from jaxlayout.errors import UserError
 from jaxlayout.models.hub.config import read_architecture
 from jaxlayout.models.hub.weights import Weights
+from jaxlayout.progress import working
 
 Targets = Mapping[str, jax.ShapeDtypeStruct]
 
@@ -24,6 +25,7 @@ def load_weights(name: str, targets: Targets) -> dict[str, jax.Array]:
     """
     loaded: dict[str, jax.Array] = {}
 
+    @working()
     def load() -> None:
         weights = _open(name, targets)
         loaded.update({path: _load(weights, path, target) for path, target in targets.items()})

@@ -2,10 +2,12 @@
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
-from jaxlayout.errors import log
+from jaxlayout import store
+from jaxlayout.errors import UserError, log
 from jaxlayout.models.hub.config import TOKEN_IDS
 from jaxlayout.models.hub.files import find_file, read_json
 
@@ -38,6 +40,9 @@ def write_tokenizer(folder: Path, run: dict[str, Any], model: str | None) -> tup
             _write_bytes_tokenizer(folder)
         elif name == "chars":
             raise ValueError("The numbering of data.tokenizer=chars is the corpus's characters, sorted.")
+        elif name and store.is_address(name):
+            with tempfile.TemporaryDirectory() as local:
+                return _copy(_fetched(store.as_path(name), Path(local)), folder), own
         elif name:
             return _copy(name, folder), own
     except ValueError as error:
@@ -51,9 +56,27 @@ def _named_tokenizer(node: Any) -> str | None:
         return None
     if isinstance(node.get("tokenizer"), str):
         return node["tokenizer"]
-    if node.get("_target_") in ("jaxlayout.data.text", "jaxlayout.data.jsonl", "jaxlayout.data.python_docs"):
+    if node.get("_target_") in [
+        f"jaxlayout.data.{name}" for name in ("text", "jsonl", "parquet", "python_docs")
+    ]:
         return "bytes"
     return next(filter(None, map(_named_tokenizer, node.values())), None)
+
+
+def _fetched(address: Path, local: Path) -> str:
+    """The name of its copy in `local`."""
+    try:
+        is_single, names = address.is_file(), [*_FILES, "config.json"]
+        folder, names = (address.parent, [*names, address.name]) if is_single else (address, names)
+        found = store.of(address).read_files(folder, names)
+    except (OSError, UserError) as error:
+        raise ValueError(f"{address} cannot be read: {error}") from None
+    if not any(found.values()):
+        raise ValueError(f"{address} has no tokenizer files.")
+    for name, content in found.items():
+        if content is not None:
+            (local / name).write_bytes(content)
+    return str(local / address.name if is_single else local)
 
 
 def _copy(name: str, folder: Path) -> dict[str, int]:

@@ -1,0 +1,39 @@
+"""The config's data, for training and for evaluation."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from jaxlayout.config import targets
+from jaxlayout.data.batches import Batches
+from jaxlayout.data.cursor import Shuffled
+from jaxlayout.data.items import is_stream
+from jaxlayout.data.streams import StreamBatches, held_in_memory
+from jaxlayout.errors import UserError
+
+
+class Splits:
+    def __init__(self, node: Mapping[str, Any], batch_size: int, seed: int, eval_batches: int | None) -> None:
+        self._node, self._batch_size, self._seed = node, batch_size, int(seed)
+        self._most_evaluated = None if eval_batches is None else eval_batches * batch_size
+        self.source = self._source("train")
+        if self.source is None:
+            raise UserError("data._target_ returned None for split='train'. Only 'eval' may be absent.")
+        self.train = (
+            StreamBatches(self.source, lambda: self._source("train"), batch_size)
+            if is_stream(self.source)
+            else Batches(self.source, batch_size, seed)
+        )
+
+    @functools.cached_property
+    def eval(self) -> Batches | None:
+        source: Any = None if self._most_evaluated == 0 else self._source("eval")
+        if is_stream(source):
+            source = held_in_memory(source, self._most_evaluated)
+        return None if source is None else Batches(source, self._batch_size, seed=0)
+
+    def _source(self, split: str) -> Any:
+        source = targets.call(targets.bind(self._node, "data", late=("split",)), "data", split=split)
+        if isinstance(source, Shuffled) and split == "train":
+            source.seed = self._seed
+        return source
