@@ -51,8 +51,8 @@ def first_gradient(program):
     )
 
 
-def drawn_gradient(program, groups="params/"):
-    """As `first_gradient`, from weights that NumPy draws. Initialising would be half of the compiling."""
+def drawn_state(program, groups="params/"):
+    """One that NumPy draws. Initialising would be half of the compiling."""
 
     def draw(path, array):
         random = np.random.default_rng(list(path.encode()))
@@ -61,7 +61,12 @@ def drawn_gradient(program, groups="params/"):
         spread = max(array.shape[-2:], default=1) ** -0.5 * path.startswith(groups)
         return random.normal(path.endswith(("scale", "var")), spread, array.shape).astype(array.dtype)
 
-    state = {path: draw(path, array) for path, array in program.abstract_state.items()}
+    return {path: draw(path, array) for path, array in program.abstract_state.items()}
+
+
+def drawn_gradient(program, groups="params/"):
+    """As `first_gradient`, from a drawn state."""
+    state = drawn_state(program, groups)
     batch = training_feed(program).step(0)
     placed = jax.device_put(state, program.shardings)
     grads, loss = program.compile_gradient()(placed, program.counter(0), batch)

@@ -5,6 +5,7 @@ float32_flops: 1.56e14  # TF32; this and the rate above: https://upb-pc2.atlassi
 memory_bandwidth: 2.0e12
 link_bandwidth: 3.0e11  # NVLink, out of one GPU
 network_bandwidth: 2.5e10  # not confirmed: a 200 Gb/s card for each GPU
+host_bandwidth: 3.2e10  # not confirmed: 16 lanes of PCIe 4.0, one way
 domain: 8  # GPUs in a host
 cudnn_attention: true
 device_kinds: ["NVIDIA A100*"]

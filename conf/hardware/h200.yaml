@@ -5,6 +5,7 @@ float32_flops: 4.95e14  # TF32; not confirmed: half the rate above, as on the A1
 memory_bandwidth: 4.8e12
 link_bandwidth: 4.5e11  # NVLink, out of one GPU
 network_bandwidth: 5.0e10  # not confirmed: taken to be the H100's
+host_bandwidth: 6.4e10  # not confirmed: 16 lanes of PCIe 5.0, one way
 domain: 8  # GPUs in a host
 cudnn_attention: true
 device_kinds: ["NVIDIA H200"]

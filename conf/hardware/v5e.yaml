@@ -4,6 +4,7 @@ flops: 1.97e14  # bfloat16; at the default precision, float32 products run at th
 memory_bandwidth: 8.1e11
 link_bandwidth: 4.5e10  # one link, one way
 network_bandwidth: 3.125e9  # between slices
+host_bandwidth: 1.6e10  # not confirmed: 16 lanes of PCIe 3.0, one way
 domain: 256  # chips in the largest slice
 torus: 2
 cores: 1  # v5e-N counts chips

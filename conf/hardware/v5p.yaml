@@ -4,6 +4,7 @@ flops: 4.59e14  # bfloat16; at the default precision, float32 products run at th
 memory_bandwidth: 2.8e12
 link_bandwidth: 9e10  # one link, one way
 network_bandwidth: 6.25e9  # between slices
+host_bandwidth: 1.6e10  # not confirmed: 16 lanes of PCIe 3.0, one way
 domain: 8960  # chips in the largest slice
 torus: 3
 cores: 2  # v5p-N counts cores

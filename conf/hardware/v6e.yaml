@@ -4,6 +4,7 @@ flops: 9.2e14  # bfloat16; at the default precision, float32 products run at thi
 memory_bandwidth: 1.6e12
 link_bandwidth: 9e10  # one link, one way
 network_bandwidth: 1.25e10  # between slices
+host_bandwidth: 3.2e10  # not confirmed: 16 lanes of PCIe 4.0, one way
 domain: 256  # chips in the largest slice
 torus: 2
 cores: 1  # v6e-N counts chips

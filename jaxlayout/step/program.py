@@ -15,11 +15,14 @@ from jaxlayout.layout.record import ways
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.step.gradients import Objective
 from jaxlayout.step.passes.guard import after, guard_products, needs_guard
+from jaxlayout.step.passes.host import fetched_in_time
+from jaxlayout.step.passes.host_update import on_host
 from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.rewrite import Rewrite
 from jaxlayout.step.stages.packing import Packing
 from jaxlayout.step.state import keys_after, model_arrays
 from jaxlayout.step.tuning import Tuning
+from jaxlayout.step.update import SCOPE as UPDATE
 from jaxlayout.step.update import update
 
 
@@ -203,6 +206,10 @@ class Program:
                 "The model uses an array that is made from its random keys but is not part of its state: it "
                 "is in a closure, a static field or a global. Keep it in a variable or an array attribute."
             )
+        given = jax.tree.leaves_with_path(arguments)
+        if any(on_host(getattr(array, "sharding", None)) for _, array in given):
+            turns = [self._turn(getattr(keys[-1], "key", "")) for keys, _ in given]
+            traced = trace(fetched_in_time(traced, arguments, outputs, turns, UPDATE))
         passes = [*self.tuning.last_passes, *[guard_products] * needs_guard(self.mesh.abstract_mesh)]
         if (
             guarded
@@ -266,11 +273,21 @@ class Program:
         return jax.vmap(function, spmd_axis_name=axis)(jnp.arange(size), arrays)
 
     def _fetched(self, state: Mapping[str, jax.Array]) -> Arrays:
+        """All at once, for tracing. `_trace` then moves each copy to where it is needed."""
         arrays = self.arrangement.layout.arrays
         return {
             path: array if arrays[path].memory == "device" else jax.device_put(array, jax.memory.Space.Device)
             for path, array in state.items()
         }
+
+    def _turn(self, name: str) -> int:
+        """In the update. A trained parameter shares one with its optimizer's arrays, and the rest have 0."""
+        array = self.arrangement.layout.arrays.get(self.packing.paths(name)[0]) if name else None
+        return self._places.get(array.parent or array.path, 0) if array else 0
+
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        return {path: place for place, path in enumerate(self.blueprint.state.trained, 1)}
 
     def _on_device(self, path: str) -> NamedSharding:
         return sharding(self.mesh, self.arrangement.layout.arrays[path].spec)

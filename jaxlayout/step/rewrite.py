@@ -83,7 +83,8 @@ class Rewrite:
         """The guard is not among them: `Program` applies it to the whole step, optimizer and all."""
         ops = graph.ops
         if self.step.rules.remat:
-            ops = rematerialise(ops, self._modules, functools.cache(self.step.remat))
+            policy_of = functools.cache(self.step.remat)
+            ops = rematerialise(ops, self._modules, policy_of, lambda: Origins(graph, names))
         if self.mesh.size > 1 and self.weights:
             specs = {
                 v: self.weights[n] for v, n in zip(graph.inputs, names, strict=True) if n in self.weights

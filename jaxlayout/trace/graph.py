@@ -28,7 +28,7 @@ PARTITIONED = ("custom_partitioning", "shard_map", KERNEL)
 SEALED = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call", *PARTITIONED)
 """Calls that bring their own rules, which an edit to their body would not reach."""
 SHIFT = "shift"
-_CALLS = ("jit", "closed_call")
+CALLS = ("jit", "closed_call", "eval_jaxpr")
 _IDENTITIES = ("copy", "stop_gradient", "name", "optimization_barrier", "device_put", "result")
 _MODULE = re.compile(r"module\[([^\]]*)\]")
 
@@ -42,11 +42,21 @@ class Value:
     dtype: Any
     size: int
     constant: Any = None
+    memory_space: Any = None
 
     @classmethod
     def of(cls, aval: Any, constant: Any = None) -> "Value":
         shape = tuple(getattr(aval, "shape", ()))
-        return cls(shape, getattr(aval, "dtype", None), math.prod(shape), constant)
+        space = getattr(getattr(aval, "aval", aval), "memory_space", None)
+        return cls(shape, getattr(aval, "dtype", None), math.prod(shape), constant, space)
+
+    def layer(self) -> "Value":
+        """Another value, like one entry along its first dimension."""
+        return Value(self.shape[1:], self.dtype, math.prod(self.shape[1:]), None, self.memory_space)
+
+    @property
+    def on_host(self) -> bool:
+        return self.memory_space == jax.memory.Space.Host
 
     @property
     def itemsize(self) -> int:
@@ -171,7 +181,7 @@ def executed(graph: Graph, platform: str | None = None) -> Graph:
             inputs = [same.get(value, value) for value in op.inputs]
             if op.bodies:
                 yield from walk(_taken(op, platform))
-            elif op.name in _IDENTITIES:
+            elif op.name in _IDENTITIES and not changes_memory(op):
                 same.update(zip(op.outputs, inputs, strict=True))
             else:
                 yield op if inputs == op.inputs else replace(op, inputs=inputs)
@@ -184,6 +194,12 @@ def executed(graph: Graph, platform: str | None = None) -> Graph:
             needed.update(op.inputs)
             kept.append(op)
     return Graph(graph.inputs, kept[::-1], outputs)
+
+
+def changes_memory(op: Op) -> bool:
+    """Whether it copies between the host and the device."""
+    pairs = zip(op.inputs, op.outputs, strict=False)
+    return op.name == "device_put" and any(old.on_host != new.on_host for old, new in pairs)
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
@@ -260,7 +276,7 @@ class _Reader:
             op.bodies = [self._call(op, branch, op.inputs[1:]) for branch in params["branches"]]
         elif op.name == "shard_map":
             op.bodies = self._shards(op)
-        elif op.name in (*_CALLS, *SEALED, "remat2"):
+        elif op.name in (*CALLS, *SEALED, "remat2"):
             if op.name == "remat2" and params["differentiated"]:
                 here = replace(self, scope=op.scope)
                 pairs = zip(op.inputs, barred(op), strict=True)
@@ -271,7 +287,7 @@ class _Reader:
     def _call(self, op: Op, jaxpr: Any, arguments: Sequence[Value]) -> list[Op]:
         inner = _Reader([], op.scope, op.loop, op.copies)
         results = inner.body(jaxpr, arguments)
-        if op.name in _CALLS:
+        if op.name in CALLS:
             op.outputs = results
         else:
             for result, output in zip(results, op.outputs, strict=True):
@@ -305,10 +321,7 @@ class _Reader:
         before = _Reader(self.ops, op.scope, Loop(length * op.times, op.loop), op.copies)
         inner, first = replace(before, ops=[]), start + consts
         old = [before.edge("enter", [v], Value.of(v)) for v in op.inputs[first : first + carries]]
-        slices = [
-            before.edge("take_slice", [v], Value(v.shape[1:], v.dtype, math.prod(v.shape[1:])))
-            for v in op.inputs[first + carries :]
-        ]
+        slices = [before.edge("take_slice", [v], v.layer()) for v in op.inputs[first + carries :]]
         op.inputs = [*op.inputs[:first], *old, *slices]
         results = inner.body(body, op.inputs[start:])
         for result, output in zip(results[carries:], op.outputs[carries:], strict=True):

@@ -46,6 +46,11 @@ CAST, CONSTRAINT, RESHAPE, BROADCAST = (
     "reshape",
     "broadcast_in_dim",
 )
+_ENTRYWISE = {
+    *("abs", "add", "add_any", "clamp", "conj", "div", "exp", "integer_pow", "log", "max", "min", "mul"),
+    *("neg", "pow", "real", "rsqrt", "sign", "sqrt", "square", "sub", "select_n", CAST),
+    *("eq", "ge", "gt", "le", "lt", "ne"),
+}
 
 
 def keeps_operands(op: Op) -> bool:
@@ -56,6 +61,11 @@ def keeps_operands(op: Op) -> bool:
     if op.name == "custom_vjp_call":
         return op.outputs[0].shape != () and op.outputs[0].dtype.itemsize > 1
     return op.name in PRODUCTS
+
+
+def is_entrywise(op: Op) -> bool:
+    """Whether it is arithmetic of the kind that optimizers do, and so runs on any part of its operands."""
+    return op.name in _ENTRYWISE
 
 
 def picked_dims(op: Op) -> list[int]:

@@ -16,6 +16,7 @@ from jaxlayout.plan.cost.partition import Share, partition
 from jaxlayout.plan.cost.traced_step import TracedStep
 from jaxlayout.step.placement import Arrangement
 from jaxlayout.step.task import tokens_an_example
+from jaxlayout.trace.graph import changes_memory
 from jaxlayout.trace.primitives import REDUCTIONS, is_recomputed, runs
 from jaxlayout.trace.splits import parts
 
@@ -49,10 +50,12 @@ class Times:
     """Weights and gradients on the links, which can travel while the device computes."""
     activations: float
     """Activations on the links, which the next operation waits for."""
+    host: float
+    """Copies to or from host memory, whichever take longer. They too overlap with computing."""
 
     @property
     def step(self) -> float:
-        return max(self.compute, self.memory, self.weights) + self.activations
+        return max(self.compute, self.memory, self.weights, self.host) + self.activations
 
     @property
     def communication(self) -> float:
@@ -61,6 +64,8 @@ class Times:
     @property
     def bound(self) -> str:
         hidden = max(self.compute, self.memory)
+        if self.host > max(hidden, self.weights, self.activations):
+            return "copies to and from the host"
         if max(self.weights, self.activations) > hidden:
             return "communication"
         return "compute" if self.compute >= self.memory else "memory bandwidth"
@@ -126,7 +131,8 @@ def estimate(
             compute, repeated = compute + seconds, repeated + seconds * is_recomputed(work.op)
         if work.flops or work.name in REDUCTIONS:
             moved += runs(work.op) * sum(s.bytes for s in (*work.inputs, *work.outputs))
-    times = Times(compute, moved / hardware.memory_bandwidth, weights, activations)
+    host = _host_bytes(share) / hardware.host_bandwidth
+    times = Times(compute, moved / hardware.memory_bandwidth, weights, activations, host)
 
     caveats = list(_caveats(arrangement, step, traffic))
     if hardware.cudnn_attention and 0.75 < memory.peak / hardware.capacity <= 1:
@@ -147,8 +153,6 @@ def _caveats(arrangement: Arrangement, step: TracedStep, traffic: dict[str, dict
         yield "A while loop is counted as one iteration."
     for name in step.unknown:
         yield f"`{name}` is not known: what runs inside it is not counted, and its splits are a guess."
-    if any(arrangement.layout.bytes_per_device("pinned_host").values()):
-        yield "Copies of the state in host memory are not counted, in memory or in time."
     if arrangement.step.train.matmul_precision in ("high", "highest", "float32"):
         yield "Times are for the default matmul precision; a higher one is several times slower."
     data_axes = {axis for field in arrangement.inputs.values() for axes in field.spec for axis in axes}
@@ -187,6 +191,13 @@ def _memory(arrangement: Arrangement, step: TracedStep, share: Share, buffers: l
             placed[path].shard_bytes for path in arrangement.blueprint.state.trained if not placed[path].stage
         ),
     )
+
+
+def _host_bytes(share: Share) -> float:
+    """In the busier direction. An array takes no room on the host's side, so its copy tells its size."""
+    copies = [work for work in share.work if work.is_own and changes_memory(work.op)]
+    fetched = sum(runs(w.op) * s.bytes for w in copies for s in w.outputs)
+    return max(fetched, sum(runs(w.op) * s.bytes for w in copies for s in w.inputs))
 
 
 def _traffic(

@@ -20,7 +20,7 @@ from jaxlayout.trace.primitives import (
     stored_operands,
 )
 
-_STORED = {*UNFUSED, *COLLECTIVES.values()}
+_STORED = {*UNFUSED, *COLLECTIVES.values(), "device_put"}
 _VIEWS = (*VIEWS, *SHARD_EDGES, CONSTRAINT)
 
 

@@ -59,7 +59,7 @@ def _shard(value: Value, split: Split, unsummed: frozenset[Factor] = frozenset()
         -(-size // parts(factors)) if factors else size
         for size, factors in zip(value.shape, split, strict=True)
     )
-    return Shard(value, split, math.prod(sizes) * value.itemsize, unsummed)
+    return Shard(value, split, 0 if value.on_host else math.prod(sizes) * value.itemsize, unsummed)
 
 
 class _Partitioner:

@@ -99,6 +99,7 @@ def time_parts(estimate: Estimate) -> dict[str, float]:
         "memory traffic": times.memory,
         "weights on links (overlapped)": times.weights,
         "activations on links (added)": times.activations,
+        **({"host copies (overlapped)": times.host} if times.host else {}),
     }
 
 

@@ -3,8 +3,10 @@
 Remat is done on the trace, which is pure, so that no library's state has to pass through `jax.checkpoint`.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,19 +14,34 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxlayout.adapters.interface import Hook
 from jaxlayout.errors import UserError
-from jaxlayout.trace.graph import SEALED, Graph, Op, Paths, Value, every, modules_hidden_in, read
+from jaxlayout.trace.graph import SEALED, Graph, Op, Paths, Value, every, free, modules_hidden_in, read
+from jaxlayout.trace.origins import Origins
 from jaxlayout.trace.replay import checkpointed, constraining, replay, with_bodies
+
+_INPUT = "jaxlayout.input"
+_OFFLOAD = jax.checkpoint_policies.save_and_offload_only_these_names(
+    names_which_can_be_saved=[],
+    names_which_can_be_offloaded=[_INPUT],
+    offload_src="device",
+    offload_dst="pinned_host",
+)
 
 
 def remat_policies() -> list[str]:
-    """`full`, and those of JAX's policies that take no arguments."""
+    """Our own, and those of JAX's policies that take no arguments."""
     names = dir(jax.checkpoint_policies)
-    return ["full", *(name for name in names if name.endswith("_saveable") or name.startswith("checkpoint_"))]
+    jaxs = (name for name in names if name.endswith("_saveable") or name.startswith("checkpoint_"))
+    return ["full", "offload", *jaxs]
 
 
 def rematerialise(
-    ops: list[Op], modules_of: Callable[[Op], list[Paths]], policy_of: Callable[[Paths], str | None]
+    ops: list[Op],
+    modules_of: Callable[[Op], list[Paths]],
+    policy_of: Callable[[Paths], str | None],
+    origins: Callable[[], Origins],
 ) -> list[Op]:
+    origins = functools.cache(origins)
+
     def ruled(op: Op) -> list[Paths]:
         if any(map(policy_of, modules_hidden_in(op))):
             raise UserError(
@@ -34,9 +51,35 @@ def rematerialise(
         return list(filter(policy_of, modules_of(op)))
 
     def again(module: Paths, inside: list[Op]) -> list[Op]:
+        if policy_of(module) == "offload":
+            return [checkpointed(_with_named_inputs(inside, origins()), _OFFLOAD)]
         return [checkpointed(inside, getattr(jax.checkpoint_policies, str(policy_of(module)), None))]
 
     return _by_module(ops, ruled, again)
+
+
+def _with_named_inputs(ops: list[Op], origins: Origins) -> list[Op]:
+    """Names the activations that they take. Masks, tables and the batch are shared, and stay as they are."""
+    named = {
+        value: Value.of(value)
+        for value in free(ops)
+        if origins.from_weights(value) and value not in origins.weights
+    }
+
+    def reading(op: Op) -> Op:
+        bodies = [list(map(reading, body)) for body in op.bodies]
+        return replace(op, inputs=[named.get(value, value) for value in op.inputs], bodies=bodies)
+
+    def name(array: Any) -> list[Any]:
+        return [checkpoint_name(array, _INPUT)]
+
+    first = ops[0]
+    loop = first.loop and first.loop.outer if first.name in ("enter", "take_slice") else first.loop
+    names = [
+        Op("name", [old], [new], {}, first.scope, loop, source=ops[-1].source, run=name)
+        for old, new in named.items()
+    ]
+    return [*names, *map(reading, ops)]
 
 
 def constrain_scopes(ops: list[Op], sharding_of: Callable[[Paths, Value], Any]) -> list[Op]:

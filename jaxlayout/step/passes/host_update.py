@@ -1,0 +1,128 @@
+"""Takes an update through one parameter at a time, and through a stack of layers one layer at a time.
+
+An optimizer takes each of its stages through all parameters, which would bring all its state to the device.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxlayout.trace.graph import CALLS, Graph, Op, Value, free
+from jaxlayout.trace.primitives import is_entrywise
+
+STORE = "store"
+"""Ends a turn. It hands on the function's results, and copies to the host those that belong there."""
+
+
+def on_host(sharding: Any) -> bool:
+    return getattr(sharding, "memory_kind", None) == "pinned_host"
+
+
+def in_turn(
+    graph: Graph,
+    turns: Mapping[Value, int],
+    stacks: Collection[Value],
+    shardings: Sequence[NamedSharding],
+    scope: str,
+) -> Graph:
+    """Each result comes from a `STORE`. The operations in `scope` are sorted by the `turns` of the inputs.
+
+    `stacks` are the inputs that can be taken a layer at a time, and `shardings` those of the results.
+    """
+    ops = list(_opened(graph.ops, scope))
+    order = _order(ops, turns, scope)
+    made = {value: order[op] for op in ops for value in op.outputs}
+    outputs = list(map(Value.of, graph.outputs))
+    results = defaultdict(list)
+    for result in zip(graph.outputs, outputs, shardings, strict=True):
+        results[made.get(result[0], 0)].append(result)
+    shared = {made[v] for op in ops for v in op.inputs if v.shape and made.get(v, order[op]) != order[op]}
+    shapes = {turns[stack]: stack.shape for stack in stacks if turns[stack] not in shared}
+
+    groups: dict[int, list[Op]] = {turn: [] for turn in sorted({0, *order.values()})}
+    for op in ops:
+        groups[order[op]].append(op)
+    edited = []
+    for turn, own in groups.items():
+        looped = turn in shapes and _by_layer(own, results[turn], shapes[turn])
+        edited += looped or [*own, _store(results[turn])]
+    return Graph(graph.inputs, edited, outputs)
+
+
+def _opened(ops: list[Op], scope: str) -> Iterator[Op]:
+    """A jitted function may take all parameters at once."""
+    for op in ops:
+        if op.name in CALLS and scope in op.scope:
+            yield from (replace(inner, source=op.source) for inner in _opened(op.bodies[0], scope))
+        else:
+            yield op
+
+
+def _order(ops: list[Op], turns: Mapping[Value, int], scope: str) -> dict[Op, int]:
+    """An operation waits for the last turn that it reads from, and an array for the first that needs it."""
+    stored, made, order = dict(turns), dict[Value, int](), {}
+    for op in ops:
+        order[op] = max((made.get(value, 0) for value in op.inputs), default=0)
+        if op.name == "device_put" and op.inputs[0] in stored:
+            stored[op.outputs[0]] = stored[op.inputs[0]]
+        elif scope in op.scope:
+            order[op] = max([order[op], *(stored.get(value, 0) for value in op.inputs)])
+        made |= dict.fromkeys(op.outputs, order[op])
+    needed: dict[Value, int] = {}
+    for op in reversed(ops):
+        if scope in op.scope and any(value.shape for value in op.outputs):
+            order[op] = min((needed[value] for value in op.outputs if value in needed), default=order[op])
+        needed |= {value: min(needed.get(value, order[op]), order[op]) for value in op.inputs}
+    return order
+
+
+def _by_layer(ops: list[Op], results: list[tuple[Value, Value, Any]], shape: tuple[int, ...]) -> list[Op]:
+    """A turn as a scan, or nothing if it does not treat each entry by itself."""
+    inside = [op for op in ops if any(value.shape for value in op.inputs)]
+    arrays = [result for result in results if result[0].shape]
+    values = [*(v for op in inside for v in (*op.inputs, *op.outputs)), *(value for value, *_ in arrays)]
+    if not arrays or not all(map(is_entrywise, inside)) or any(v.shape not in ((), shape) for v in values):
+        return []
+
+    layers = {value: value.layer() for value in values if value.shape}
+    stacks = [value for value in free(inside, (value for value, *_ in arrays)) if value.shape]
+    store = _store([(layers[v], v.layer(), s.update(spec=PartitionSpec(*s.spec[1:]))) for v, _, s in arrays])
+    outputs = [output for _, output, _ in arrays]
+    body = [
+        *(
+            replace(op, inputs=[layers.get(v, v) for v in op.inputs], outputs=[layers[v] for v in op.outputs])
+            for op in inside
+        ),
+        store,
+        *(Op("collect", [old], [new], {}, "", None) for old, new in zip(store.outputs, outputs, strict=True)),
+    ]
+    scalars = [value for value in free(inside) if not value.shape]
+    params = {"num_consts": len(scalars), "num_carry": 0, "length": shape[0], "reverse": False, "unroll": 1}
+    scan = Op("scan", [*scalars, *(layers[stack] for stack in stacks)], outputs, params, "", None)
+    return [
+        *(op for op in ops if op not in inside),
+        *(Op("take_slice", [stack], [layers[stack]], {}, "", None) for stack in stacks),
+        replace(scan, source=inside[0].source, bodies=[body], edited=True),
+        _store([result for result in results if not result[0].shape]),
+    ]
+
+
+def _store(results: Sequence[tuple[Value, Value, NamedSharding]]) -> Op:
+    values, outputs = [value for value, _, _ in results], [output for _, output, _ in results]
+    shardings = [sharding for _, _, sharding in results]
+    run = functools.partial(_stored, shardings)
+    return Op(STORE, values, outputs, {"shardings": shardings}, "", None, run=run)
+
+
+def _stored(shardings: Sequence[NamedSharding], *arrays: Any) -> list[Any]:
+    return [
+        jax.device_put(jax.lax.with_sharding_constraint(array, sharding.spec), jax.memory.Space.Host)
+        if on_host(sharding) and jax.typeof(array).memory_space != jax.memory.Space.Host
+        else array
+        for array, sharding in zip(arrays, shardings, strict=True)
+    ]

@@ -1,0 +1,135 @@
+"""Arrays in host memory and offloaded activations: the same results, a layer at a time.
+
+A CPU's two memories are one, so what is copied is read from the traced step.
+"""
+
+import contextlib
+
+import jax
+import numpy as np
+import pytest
+
+from jaxlayout.kernels import self_attention
+from jaxlayout.kernels.call import on_platform
+from jaxlayout.run.kernels import cudnn_on_cpu
+from jaxlayout.step.program import Program
+from jaxlayout.step.tuning import Tuning
+from jaxlayout.trace.graph import changes_memory, executed, read
+from tests.kernels import test_in_a_run as built_in
+from tests.plan.plans import STACK, hardware_file, plan
+from tests.runs import CUBE, REGRESSION, assert_close, drawn_state, mesh, program, training_feed
+
+SCANNED = STACK.removeprefix("+recipe=")
+PARAMS = "+layout.params.host={match:**,memory:pinned_host}"
+OPTIMIZER = "+layout.optimizer.host={match:**,memory:pinned_host}"
+OFFLOAD = "+layout.remat.layers={match:[layer,blocks/*],policy:offload}"
+MOMENTUM = ["optimizer._target_=optax.sgd", "+optimizer.momentum=0.9", "train.clip_norm=0.5"]
+
+
+def after_a_step(built):
+    state = jax.device_put(drawn_state(built), built.shardings)
+    state, _, metrics = built.compile_step()(state, built.counter(0), training_feed(built).step(0))
+    assert all(state[path].sharding.memory_kind == built.shardings[path].memory_kind for path in state)
+    return jax.device_get({path: a for path, a in state.items() if not path.startswith("prng/")} | metrics)
+
+
+def copies(traced):
+    """The shapes that are fetched, and those that are sent to the host."""
+    moves = list(filter(changes_memory, executed(read(traced.jaxpr)).ops))
+    return [{op.inputs[0].shape for op in moves if op.inputs[0].on_host == way} for way in (True, False)]
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    ("recipe", "common", "rules"),
+    [
+        (SCANNED, [*CUBE, "train.accumulate=2"], [PARAMS, OPTIMIZER, OFFLOAD]),
+        (SCANNED, [*mesh(), "train.average.decay=0.5", "train.freeze=[**/up/*]"], [PARAMS]),
+        (REGRESSION, [*mesh(fsdp=2), "model.dropout=0.2", "model.width=64"], [PARAMS, OPTIMIZER, OFFLOAD]),
+    ],
+    ids=["scanned micro-batches", "frozen and averaged", "unrolled"],
+)
+def test_a_step_gives_the_state_that_it_gives_on_the_devices(recipe, common, rules):
+    offloaded = program(*MOMENTUM, *common, *rules, recipe=recipe)
+    assert_close(after_a_step(offloaded), after_a_step(program(*MOMENTUM, *common, recipe=recipe)), 1e-6)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("rule", [PARAMS, OPTIMIZER])
+@pytest.mark.parametrize("layout", [mesh(), [*CUBE, "train.accumulate=2", "train.compute_dtype=bfloat16"]])
+def test_a_stack_travels_by_layer(rule, layout):
+    fetched, sent = copies(program(rule, *layout, "train.clip_norm=1", recipe=SCANNED).trace_step())
+    assert fetched - {()} == sent - {()} == {(64, 256), (256, 64)}
+
+
+@pytest.mark.core
+def test_remat_offloads_each_layers_input_and_lowers_for_accelerators():
+    assert copies(program(OFFLOAD, *mesh(), recipe=SCANNED).trace_step()) == [{(16, 8, 64)}] * 2
+    for recipe in (SCANNED, REGRESSION):
+        built = program(OFFLOAD, PARAMS, OPTIMIZER, *CUBE, recipe=recipe)
+        for platform in ("tpu", "cuda"):
+            with built.blueprint.task.switches(built.mesh.abstract_mesh):
+                text = built.trace_step().lower(lowering_platforms=(platform,)).as_text()
+            assert '_xla_buffer_placement = "pinned_host"' in text
+
+
+def experts(*overrides):
+    model = [*built_in.llama(4, 2), *built_in.EXPERTS, "model.layers=3", "+optimizer.momentum=0.9"]
+    return built_in.program(*model, "layout=transformer", *overrides)
+
+
+def test_kernels_give_the_same_state(monkeypatch):
+    monkeypatch.setattr(self_attention, "SHORT", 8)
+    layout = mesh(fsdp=2, expert=2, context=2)
+    offloaded = experts("model.scan=true", *layout, PARAMS, OPTIMIZER, OFFLOAD)
+    assert_close(after_a_step(offloaded), after_a_step(experts("model.scan=true")), 1e-5)
+
+
+@pytest.mark.parametrize(("platform", "call"), [("tpu", "splash_mqa_fwd"), ("gpu", "fmha")])
+def test_an_accelerators_kernels_take_one_layer_from_the_host(platform, call):
+    sizes = ["model.scan=true", "data.times=200", "train.compute_dtype=bfloat16"]
+    made = experts(*sizes, *mesh(fsdp=2, expert=2, tensor=2), PARAMS, OPTIMIZER, OFFLOAD)
+    with on_platform(platform), cudnn_on_cpu(False) if platform == "gpu" else contextlib.nullcontext():
+        traced = Program(made.arrangement, made.mesh, Tuning()).trace_step()
+    fetched, sent = copies(traced)
+    assert {(8, 96, 24), (8, 4800, 96)} <= fetched & sent
+    assert not [shape for shape in fetched | sent if len(shape) > 2 and shape[0] == 3]
+    assert call in traced.lower(lowering_platforms=(platform.replace("gpu", "cuda"),)).as_text(
+        debug_info=True
+    )
+
+
+def test_a_plan_times_the_copies(tmp_path):
+    rack = hardware_file(tmp_path, devices=1, host_bandwidth=1e6)
+    found = plan(STACK, "model.layers=4", "optimizer._target_=optax.adam", OPTIMIZER, "--hardware", rack)
+    assert found["estimate"]["bound"] == "copies to and from the host"
+    assert found["estimate"]["step_seconds"] == pytest.approx(2 * 4 * 2 * 64 * 256 * 4 / 1e6, 0.001)
+
+
+def memory(folder, *arguments):
+    return plan(*arguments, "--hardware", hardware_file(folder, devices=1))["estimate"]["memory_bytes"]
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [[STACK], [f"+recipe={REGRESSION}", "optimizer._target_=optax.adam"]],
+    ids=["scanned", "unrolled"],
+)
+def test_a_plan_holds_a_few_layers_of_what_is_on_the_host(recipe, tmp_path):
+    layer = 2 * 256 * 1024 * 4
+    sizes = ["model.width=256", "model.layers=16", "train.clip_norm=1"]
+    kinds = memory(tmp_path, *recipe, *sizes, PARAMS, OPTIMIZER)
+    assert kinds["params"] + kinds["optimizer"] < 100
+    # Clipping needs every gradient at once.
+    assert 16.5 * layer < (kinds["gradients"] + kinds["weight_copies"]) / 1.1 < 20 * layer
+
+
+def test_a_plan_counts_no_offloaded_activation(tmp_path):
+    def activations(layers, rule):
+        return memory(tmp_path, STACK, f"model.layers={layers}", "train.batch_size=4096", rule)["activations"]
+
+    kept = OFFLOAD.replace("offload", "full")
+    assert activations(12, OFFLOAD) == activations(4, OFFLOAD)
+    np.testing.assert_allclose(
+        activations(12, kept) - activations(4, kept), 1.1 * 8 * 4096 * 8 * 64 * 4, 0.01
+    )
