@@ -31,11 +31,6 @@ TUNING = [
     ("gpt", 2048, 4, 1024, 32, "v5e-8", "fsdp=4 tensor=2", True),
     ("gpt", 1536, 6, 512, 128, "v5e-16", "fsdp=16", False),
     ("gpt", 2048, 4, 2048, 32, "v4-16", "data=8", True),
-    ("experts", 1024, 8, 1024, 16, "v5e-8", "fsdp=2 expert=4", True),
-    ("experts", 1024, 4, 1024, 8, "v6e-4", "fsdp=4", False),
-    ("experts", 2048, 8, 2048, 16, "v5p-16", "fsdp=4 tensor=2", True),
-    ("experts", 1024, 6, 1024, 32, "v5p-16", "data=8", False),
-    ("experts", 1536, 6, 1024, 16, "v5p-16", "expert=8", False),
 ]
 # No rule of the estimator was fitted to these. Move one that leads to a rule up, and add a new one.
 HELD_OUT = [
@@ -51,28 +46,33 @@ HELD_OUT = [
     ("gpt", 2560, 4, 2048, 16, "v5p-16", "data=2 tensor=4", False),
     ("gpt", 3072, 4, 1024, 64, "v5e-16", "data=2 fsdp=8", True),
     ("gpt", 1024, 6, 2048, 64, "v5e-4", "fsdp=4", False),
+]
+# As held out, but with the TPU's own kernels. The cases above have attention's plain form.
+KERNELS = [
     ("experts", 2048, 12, 1024, 32, "v5e-16", "fsdp=16", True),
     ("experts", 1024, 10, 2048, 16, "v5p-32", "data=2 expert=8", False),
-    ("experts", 1024, 8, 2048, 16, "v4-16", "data=4 tensor=2", True),
-    ("experts", 2048, 4, 512, 32, "v6e-8", "fsdp=4 tensor=2", False),
-    ("experts", 2048, 6, 1024, 16, "v6e-8", "expert=4 tensor=2", True),
+    ("experts", 2048, 6, 4096, 16, "v6e-8", "expert=4 tensor=2", True),
     ("llama", 2048, 16, 8192, 4, "v5e-16", "fsdp=4 context=4", True),
+    ("llama", 2048, 8, 32768, 4, "v5p-8", "fsdp=4", False),
 ]
-# The built-in recipes at full size.
-RECIPES = {
-    "r1": ("llama-8b", 4096, 32, 8192, 64, "v5p-32", "fsdp=16", True),
-    "r2": ("llama-70b", 8192, 80, 8192, 64, "v5p-256", "fsdp=32 tensor=4", True),
+RECIPES = [
+    ("llama-8b", 4096, 32, 131072, 4, "v5p-64", "fsdp=4 context=8", True),
+    ("llama-70b", 8192, 80, 8192, 64, "v5p-256", "fsdp=32 tensor=4", True),
+    ("qwen3-30b-a3b", 2048, 48, 4096, 256, "v5p-64", "fsdp=4 expert=8", True),
+]
+CASES = {
+    f"{letter}{number}": case
+    for letter, cases in {"t": TUNING, "h": HELD_OUT, "k": KERNELS, "r": RECIPES}.items()
+    for number, case in enumerate(cases, 1)
 }
-CASES = {f"t{n}": case for n, case in enumerate(TUNING, 1)} | {f"h{n}": c for n, c in enumerate(HELD_OUT, 1)}
-
-CASES |= RECIPES
 
 
 def overrides(case):
     model, width, layers, length, batch, _, mesh, remat = case
     axes = [f"mesh.axes.{axis}" for axis in ["data=1", *mesh.split()]]
-    if case in RECIPES.values():
-        return [f"+recipe={model}", f"train.batch_size={batch}", *axes]
+    if case in RECIPES:
+        sizes = [f"train.batch_size={batch}", f"data.length={length}", f"model.context={length}"]
+        return [f"+recipe={model}", *sizes, *axes]
     if model == "gpt":
         shape = {"heads": width // 64, "vocab_size": 50304, "context": length}
     else:
@@ -86,6 +86,7 @@ def overrides(case):
         *(f"model.{key}={value}" for key, value in (shape | {"width": width, "layers": layers}).items()),
         *["train.clip_norm=1", "train.compute_dtype=bfloat16", f"train.batch_size={batch}"],
         f"data.length={length}",
+        f"model.attention={'auto' if case in KERNELS else 'xla'}",
         *axes,
         *(["+layout.remat.blocks={match:'blocks/*'}"] if remat else []),
     ]

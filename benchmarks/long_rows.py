@@ -11,11 +11,12 @@ import time
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxlayout import kernels
 from jaxlayout.config.compose import load_config
 from jaxlayout.kernels.call import on_platform
-from jaxlayout.layout.mesh import abstract_mesh, planned_sizes
+from jaxlayout.layout.mesh import planned_sizes
 from jaxlayout.plan.cost.estimate import estimate
 from jaxlayout.plan.cost.hardware import Hardware, load_hardware
 from jaxlayout.run.driver import build_program
@@ -51,7 +52,7 @@ FRESH = [
 
 def rows(split, length, packed):
     row = dict.fromkeys(["inputs", "targets", *["segments"] * packed], np.ones(length, np.int32))
-    return [row] * 8
+    return [row] * 64
 
 
 def program(length, *overrides, batch=1, **axes):
@@ -116,11 +117,12 @@ def large():
     for name, overrides in LARGE:
         config, hardware = load_config(overrides=overrides), load_hardware(name)
         sizes = planned_sizes(config.mesh, hardware.devices)
+        devices = Mesh(np.reshape(jax.devices(), tuple(sizes.values())), tuple(sizes))
         with cudnn_on_cpu(False) if hardware.cudnn_attention else on_platform("tpu"):
             arrangement = arrange(Blueprint.of(config), sizes, config.layout, config.train)
             planned = estimate(arrangement, hardware, {})
             with on_platform(hardware.platform):
-                traced = Program(arrangement, abstract_mesh(sizes)).trace_step()
+                traced = Program(arrangement, devices, Tuning()).trace_step()
         traced.lower(lowering_platforms=("tpu" if hardware.torus else "cuda",))
         print(f"{name} {overrides}: lowers; {planned.verdict}, at {planned.memory.peak / 2**30:.1f} GiB")
 
@@ -129,7 +131,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (growth, speed, estimates, large)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
-    jax.config.update("jax_num_cpu_devices", 8)
+    jax.config.update("jax_num_cpu_devices", 32)
     jax.devices()
     logging.getLogger("jaxlayout").setLevel(logging.ERROR)
     for name in parser.parse_args().parts:

@@ -3,7 +3,7 @@
 from jaxlayout.versions import explaining_imports
 
 with explaining_imports():
-    from jaxlayout.kernels.expert_layer import experts
+    from jaxlayout.kernels.expert_layer import experts, top_k
     from jaxlayout.kernels.self_attention import attention
 
-__all__ = ["attention", "experts"]
+__all__ = ["attention", "experts", "top_k"]

@@ -39,6 +39,20 @@ def experts(
     return Experts(activation)(x, jnp.asarray(choices).astype(jnp.int32), gates, gate, up, down)
 
 
+def top_k(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """`jax.lax.top_k` of floats. For that one, the compiler gathers every device's tokens."""
+    count = scores.shape[-1]
+    if not 1 <= k <= count:
+        raise ValueError(f"top_k takes from 1 to {count} of scores of shape {scores.shape}, not {k}.")
+    # Above the mark of those that are taken, even where a mask has made them minus infinity.
+    left, choices = jnp.maximum(jax.lax.stop_gradient(scores), jnp.finfo(scores.dtype).min), []
+    for _ in range(k):
+        choices.append(left.argmax(axis=-1))
+        left = jnp.where(jax.nn.one_hot(choices[-1], count, dtype=bool), -jnp.inf, left)
+    chosen = jnp.stack(choices, axis=-1)
+    return jnp.where(jax.nn.one_hot(chosen, count, dtype=bool), scores[..., None, :], 0).sum(-1), chosen
+
+
 @dataclass(frozen=True)
 class Experts(Kernel):
     activation: Callable[[jax.Array], jax.Array] = field(repr=False)

@@ -41,10 +41,18 @@ def interpreting() -> bool:
     return _interpret.value
 
 
+def at_default_precision() -> bool:
+    """Pallas's TPU kernels have no other."""
+    return jax.config.values["jax_default_matmul_precision"] in (None, "default", "bfloat16")
+
+
+def _serving(platform: str) -> str:
+    """The platform whose path is taken. The GPU's is plain XLA, which any accelerator runs."""
+    return platform if platform == "cpu" or (platform == "tpu" and at_default_precision()) else "gpu"
+
+
 def path(platform: str) -> str:
-    if platform not in _PATHS:
-        raise ValueError(f"The experts have no path for platform {platform!r}. Use 'cpu', 'gpu' or 'tpu'.")
-    return _PATHS[platform]
+    return _PATHS[_serving(platform)]
 
 
 def expected(times: float) -> AbstractContextManager[Any]:
@@ -61,8 +69,7 @@ class Tiling:
 
 
 def tiling(platform: str, filled: int, groups: int) -> Tiling:
-    path(platform)
-    even = filled / groups
+    platform, even = _serving(platform), filled / groups
     if platform == "tpu":
         # Megablox cuts the rows, not each group, so it visits a tile again for each group that starts in it.
         tile = next((tile for tile in (512, 256) if 4 * tile <= even), min(_LANES, round_up(filled, 16)))
@@ -84,11 +91,6 @@ def grouped_matmul(
     Rows past the groups are never used, and their results and gradients are zero. If `x` is a buffer with
     room to spare, `filled` says how many rows to choose the tiles for.
     """
-    if x.ndim != 2 or weights.ndim != 3 or weights.shape[:2] != (*sizes.shape, x.shape[1]):
-        raise ValueError(
-            "A grouped product takes rows (rows, in), weights (groups, in, out) and sizes (groups,), "
-            f"not {x.shape}, {weights.shape} and {sizes.shape}."
-        )
     dtype = jnp.result_type(x, weights)
     if not x.size:
         return jnp.zeros((len(x), weights.shape[2]), dtype)

@@ -17,7 +17,7 @@ from jax.custom_batching import sequential_vmap
 from jax.custom_derivatives import SymbolicZero
 from jax.tree_util import Partial
 
-from jaxlayout.kernels.grouped import expected, grouped_matmul, path, round_up, take
+from jaxlayout.kernels.grouped import expected, grouped_matmul, round_up, take
 
 Weight = jax.Array | tuple[jax.Array, jax.Array, jax.Array]
 Activation = Callable[[jax.Array], jax.Array]
@@ -63,7 +63,6 @@ def routed(
     A weight is (local experts, in, out), or a triple `(W, A, B)` that acts as `W + A @ B`. With
     `expert_axes`, call this inside `shard_map`: device i along them holds the i-th block of experts.
     """
-    path(platform)
     weights = gate, up, down
     if not choices.size:
         return jnp.zeros_like(x)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxlayout.kernels import cudnn, heads, tiles
 from jaxlayout.kernels.call import Kernel, Site, Spec
+from jaxlayout.kernels.grouped import at_default_precision
 from jaxlayout.kernels.sight import Sight, same_document
 
 KERNELS = ("auto", "xla", "cudnn")
@@ -112,7 +113,7 @@ class Attention(Kernel):
             return "tiles", f"cuDNN cannot serve: {obstacle}" if platform == "gpu" else "the devices are CPUs"
         if query.dtype not in (jnp.bfloat16, jnp.float32):
             return "tiles", f"the TPU's kernel does not take {query.dtype}"
-        if jax.config.values["jax_default_matmul_precision"] not in (None, "default", "bfloat16"):
+        if not at_default_precision():
             return "tiles", "the TPU's kernel has only the default matmul precision"
         return "splash", "the devices are TPUs"
 

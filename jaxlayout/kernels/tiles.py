@@ -36,6 +36,11 @@ class _Tiling:
     def part(self, array: jax.Array, start: Any, dim: int = 1) -> jax.Array:
         return jax.lax.dynamic_slice_in_dim(array, start, self.size, dim, allow_negative_indices=False)
 
+    def fold(self, step: Callable[..., Any], carry: Any, length: int) -> Any:
+        # Without the checkpoint, a scan over layers would make every tile's mask ahead, and keep them all.
+        step = jax.checkpoint(step, prevent_cse=False)
+        return jax.lax.scan(step, carry, self.sight.tiles(length, self.size))[0]
+
     def visit(self, function: Callable[..., Any], blank: Any, starts: Any, *operands: Any) -> Any:
         """`function(query, key, value, mask)` on one tile, or `blank` if no document spans it."""
         (here, there), (query, key, value, segments) = starts, operands
@@ -86,7 +91,7 @@ def _forward(tiling: _Tiling, *operands: Any) -> tuple[jax.Array, Any]:
         merged = (1 - share) * old + share * new.astype(old.dtype)
         return (put(output, merged, here, 1), put(sums, jnp.logaddexp(old_sums, new_sums), here, 2)), None
 
-    (output, sums), _ = jax.lax.scan(step, blank(query), tiling.sight.tiles(query.shape[1], tiling.size))
+    output, sums = tiling.fold(step, blank(query), query.shape[1])
     output = output.astype(query.dtype)
     return output, (output, sums, operands)
 
@@ -105,7 +110,7 @@ def _backward(tiling: _Tiling, saved: Any, cotangent: jax.Array) -> tuple[Any, .
             for total, x, at in zip(totals, parts, (here, there, there), strict=True)
         ), None
 
-    totals, _ = jax.lax.scan(step, zeros, tiling.sight.tiles(output.shape[1], tiling.size))
+    totals = tiling.fold(step, zeros, output.shape[1])
     return (*(total.astype(output.dtype) for total in totals), None)
 
 

@@ -44,7 +44,7 @@ class MixtureOfExperts(nnx.Module):
         # In bfloat16, close scores would tie and always favour the first expert.
         scores = jax.nn.softmax(self.router(x.astype(jnp.promote_types(x.dtype, jnp.float32))))
         experts = scores.shape[-1]
-        gates, choices = jax.lax.top_k(scores, self.top_k)
+        gates, choices = kernels.top_k(scores, self.top_k)
         gates = gates / gates.sum(axis=-1, keepdims=True)
         mixed = self.experts(x, choices, gates)
 

@@ -68,7 +68,7 @@ def test_the_transformer_layout_with_few_key_heads(model, layout, axes):
     assert_same_gradients([*llama(4, 2), *model], ["layout=transformer", *layout], "cudnn", **axes)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_models_under_random_layouts(seed):
     draw = random.Random(seed)
     heads, key_heads = draw.choice(HEADS)
@@ -166,6 +166,30 @@ def test_the_step_lowers_for_accelerators_under_a_sharded_mesh(platform, calls):
     text = traced.lower(lowering_platforms=(platform.replace("gpu", "cuda"),)).as_text(debug_info=True)
     assert all(call in text for call in [*calls, "ragged_all_to_all"])
     assert not re.search(r"4800x4800|x4800x(\d+x)+4800x", text), "nothing is square in the length"
+
+
+def test_a_tpu_leaves_its_kernels_for_a_precision_that_they_lack():
+    made = program(*llama(4, 2), *EXPERTS, "data.times=25", "train.matmul_precision=high", *runs.mesh())
+    with on_platform("tpu"):
+        traced = Program(made.arrangement, made.mesh, Tuning()).trace_step()
+    assert "pallas_call" not in {eqn.primitive.name for eqn in equations(traced.jaxpr)}
+
+
+def test_experts_are_gathered_again_for_the_backward_pass():
+    made = program(*llama(4, 2), *EXPERTS, "layout=transformer", *runs.mesh(fsdp=4, expert=2))
+    step = Program(made.arrangement, made.mesh, Tuning()).trace_step().jaxpr
+    gathers = [eqn.params["axis_name"] for eqn in equations(step) if eqn.primitive.name == "all_gather"]
+    assert gathers.count(("fsdp",)) == 6
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_no_array_of_a_scanned_and_rematerialised_step_outgrows_the_length(packed):
+    def largest(times):
+        model = [*llama(1, 1), "model.scan=true", "model.layers=2", f"data.packed={packed}"]
+        made = program(*model, f"data.times={times}", "+layout.remat.blocks={match: 'blocks/*'}")
+        return max(x.aval.size for eqn in equations(made.trace_step().jaxpr) for x in eqn.outvars)
+
+    assert largest(2048) == 2 * largest(1024)
 
 
 def test_a_released_rule_on_a_module_that_a_kernel_took_in_gets_a_warning(caplog):

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from jaxlayout.kernels import routing
+from jaxlayout.kernels import routing, top_k
 from jaxlayout.kernels.grouped import interpreted
 from jaxlayout.kernels.routing import routed
 
@@ -105,3 +105,9 @@ def test_any_routing_gives_the_plain_values_and_gradients(platform, emulated):
         assert_close(ours(*inputs), REFERENCE(*inputs))
 
     check()
+
+
+@settings(max_examples=15)
+@given(st.lists(st.sampled_from([-np.inf, -2.0, 0.5, 3.0]), min_size=5, max_size=5), st.sampled_from([1, 4]))
+def test_top_k_is_jaxs_with_ties_and_masked_scores(scores, k):
+    np.testing.assert_array_equal(top_k(jnp.array([scores]), k), lax.top_k(jnp.array([scores]), k))

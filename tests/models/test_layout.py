@@ -94,6 +94,9 @@ def test_expert_divides_the_work_and_no_device_ever_holds_all_experts():
     all_experts = r"f32\[(8,32,96|8,96,32|32,8,96|96,8,32|256,96|768,32)\]"
     assert re.search(all_experts, one_device("moe")[0].as_text())
     assert not re.search(all_experts, text)
+    assert " all-to-all(" in text and not re.search(r"= f32\S* all-gather\(", text), (
+        "only counts are gathered"
+    )
 
 
 @pytest.mark.parametrize(

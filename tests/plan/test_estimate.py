@@ -1,6 +1,7 @@
 """Estimates against sums done by hand, and against the compiler."""
 
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +48,37 @@ def test_traffic_by_hand():
         "weights": 0,
         "activations": 3 * 2 * 2 * 4 * TOKENS * 56,
     }
+
+
+def by_shards(model, batch, *, keys, train):
+    """Eight devices each multiply their own rows, and swap the results."""
+
+    def local(x):
+        return jax.lax.all_to_all(x @ jnp.ones((64, 32)), "data", 2, 0, tiled=True)
+
+    rows = jax.sharding.PartitionSpec("data")
+    return jax.shard_map(local, in_specs=rows, out_specs=rows)(model(batch["x"])).sum()
+
+
+def test_the_inside_of_a_shard_map_is_priced():
+    loss = f"loss._target_={__name__}.by_shards"
+    traced = program(*mesh(data=8), loss, recipe=STACK.partition("=")[2]).trace_step()
+    assert model_flops(traced) == 6 * WEIGHTS * TOKENS + 2 * 2 * TOKENS * 64 * 32
+    found = plan(STACK, loss, "mesh.axes.data=8", "--hardware", "h100-8")["estimate"]
+    assert found["traffic_bytes"]["data"]["activations"] == pytest.approx(2 * 4 * TOKENS // 8 * 28, abs=8)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "paths"), [("v5p-64", "splash.*megablox"), ("h100-32", "cuDNN.*batched")]
+)
+def test_experts_cost_what_their_tokens_do_on_the_platforms_paths(hardware, paths):
+    def planned(experts):
+        sizes = ["model.layers=2", "model.vocab_size=256", f"model.experts={experts}", "model.top_k=2"]
+        return plan("+recipe=qwen3-30b-a3b", *sizes, "--hardware", hardware)
+
+    few, many = planned(8), planned(64)
+    assert re.search(paths, " ".join(many["kernels"]))
+    assert many["estimate"]["step_seconds"] < 1.15 * few["estimate"]["step_seconds"]
 
 
 def test_a_transformers_traffic_is_what_the_compiler_emits():

@@ -27,7 +27,7 @@ BFLOAT16 = "train.compute_dtype=bfloat16"
 LLAMA = [
     *("model=llama", "layout=transformer", "loss=next_token", "optimizer=sgd", "train.batch_size=4"),
     *("model.layers=1", "model.heads=4", "model.kv_heads=2", "model.width=32", "model.mlp_width=24"),
-    *("model.vocab_size=48", "+data={_target_: tests.models.test_kernel_shards.rows, packed: false}"),
+    *("model.vocab_size=48", "+data={_target_: tests.kernels.test_in_a_run.rows, packed: false, times: 1}"),
     *runs.mesh(tensor=4),
     BFLOAT16,
 ]
