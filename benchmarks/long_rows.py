@@ -39,6 +39,7 @@ LARGE = [
 ]
 # No rule of the estimator was fitted to these: length, rows, the mesh, and further overrides.
 FRESH = [
+    (128, 128, {"fsdp": 2}, ["model.width=512", "model.heads=8", "model.mlp_width=1536"]),  # A control.
     (8192, 2, {"fsdp": 2}, ["model.width=512", "model.heads=8", "model.mlp_width=1536"]),
     (16384, 2, {"fsdp": 2, "context": 4}, ["model.layers=6"]),
     (32768, 1, {"context": 2, "tensor": 2}, ["data.packed=true"]),
@@ -52,7 +53,7 @@ FRESH = [
 
 def rows(split, length, packed):
     row = dict.fromkeys(["inputs", "targets", *["segments"] * packed], np.ones(length, np.int32))
-    return [row] * 64
+    return [row] * 128
 
 
 def program(length, *overrides, batch=1, **axes):
