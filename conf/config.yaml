@@ -98,7 +98,7 @@ distributed:
   process_id: null         # this one's number, from 0
   timeout: 30              # seconds of silence after which a peer counts as dead
   startup_timeout: 300     # seconds to wait for every process to arrive
-  stall_timeout: 1800      # seconds without progress on any process, after which the run ends; null waits
+  stall_timeout: 1800      # seconds without progress on any process, after which the run ends; or null
   cluster: null            # let JAX find the first three: slurm, mpi4py, ompi, k8s, gcetpu or gketpu
 
 hydra:

@@ -10,7 +10,7 @@ from jaxlayout.data.rows import Rows
 from jaxlayout.data.shuffle import shuffled
 
 _SHUFFLED_AT_ONCE = 4096  # For fewer places, NumPy's cost a call is most of a shuffle's time.
-_NOTED = 8
+_NOTED = 64
 
 
 class Batches:

@@ -50,7 +50,7 @@ def _expand(entry: str, key: str, suffixes: tuple[str, ...]) -> list[DataFile]:
     for match in [name] if os.path.isdir(name) else glob.glob(name, recursive=True):
         files += _walk(match, suffixes) if os.path.isdir(match) else [match]
     if files:
-        return sorted(set(map(Path, files)))  # Listing order differs between machines.
+        return [*sorted(set(map(Path, files)))]  # Listing order differs between machines.
     if os.path.isdir(name):
         kinds = f" named *{', *'.join(suffixes)}" if any(suffixes) else ""
         raise UserError(f"data.{key}={entry} is a folder with no files{kinds}. Give a file or a glob.")

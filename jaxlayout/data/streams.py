@@ -118,7 +118,9 @@ class StreamBatches:
             try:
                 if arrives(place["state"]):
                     return True
-            except (AssertionError, LookupError, TypeError, ValueError) as error:
+            except (UserError, OSError):
+                raise
+            except Exception as error:  # Such as a later release of its library, with another form of state.
                 problem = f"is refused by the stream ({error!r:.200})"
             if isinstance(self.source, Shuffled) and self.source.state_is_exact:
                 return False

@@ -1,9 +1,10 @@
-"""Other libraries' map-style datasets, with no adapter."""
+"""Other libraries' datasets, with no adapter."""
 
 import numpy as np
 import pytest
 
 from jaxlayout.data.batches import Batches
+from jaxlayout.data.items import is_stream
 from jaxlayout.errors import UserError
 
 ROWS = np.arange(30).reshape(10, 3)
@@ -42,3 +43,22 @@ def test_pytorch():
     assert batch["half"].astype(int).tolist() == indices.tolist()
     with pytest.raises(UserError, match="DataLoader"):
         Batches(torch.utils.data.DataLoader(dataset), 4, 0)
+
+
+@pytest.mark.torch
+def test_pytorch_s_iterable_is_a_stream_unless_it_can_be_indexed():
+    torch = pytest.importorskip("torch")
+
+    class Counted(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return ({"x": row} for row in ROWS)
+
+        def __len__(self):
+            return len(ROWS)
+
+    class Indexed(Counted):
+        def __getitem__(self, index):
+            return {"x": ROWS[index]}
+
+    assert is_stream(Counted()) and not is_stream(Indexed())
+    assert_reads_rows(Indexed())

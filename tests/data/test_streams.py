@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import zlib
 
 import numpy as np
 import pytest
@@ -129,6 +130,22 @@ class Stateful:
     def set_state(self, state):
         assert repr(state["extra"]) == repr(self.extra)
         self.at = state["at"]
+
+
+def test_a_place_as_checkpoints_hold_it_still_leads_back():
+    first, batch = (f"{zlib.crc32(np.int32(numbers).tobytes()):08x}" for numbers in ([0], [8, 9]))
+    state = {"dict": [["at", 8], ["extra", {"tuple": [{"bytes": "/w=="}, {"float": "inf"}]}]]}
+    batches = opened(lambda: Stateful((b"\xff", float("inf"))), 2)
+    reads.clear()
+    assert batches.resume(5, {"from": 8, "to": 10, "state": state, "checksum": batch, "first": first})
+    assert reads == [8, 9, 10, 11] and taken(batches, 5, 1)[0] == [10, 11]
+
+
+def test_a_state_that_the_stream_refuses_gives_way_to_skipping(caplog):
+    _, place = taken(opened(lambda: Stateful("one release"), 4), steps=3)
+    batches = opened(lambda: Stateful("another"), 4)
+    assert batches.resume(3, place) and taken(batches, 3, 1)[0] == [12, 13, 14, 15]
+    assert "is refused by the stream" in caplog.text
 
 
 def test_a_state_is_kept_as_data_or_not_at_all(caplog):

@@ -102,3 +102,26 @@ def test_a_tokenizer_is_read_from_a_bucket_and_exported(bucket, write, tmp_path,
     assert exported[0] == exported[1] and "tokenizer.json" in exported[0][1]
     with pytest.raises(UserError, match="is no file and no folder"):
         data.jsonl(file, tokenizer=f"{bucket}/absent", **options)
+
+
+def test_a_stream_fetches_only_its_column_and_names_a_lost_connection(bucket, tmp_path, monkeypatch):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    other = [np.random.default_rng(n).bytes(100_000) for n in range(len(RECORDS))]
+    pq.write_table(pa.Table.from_pylist(RECORDS).append_column("other", [other]), tmp_path / "a.parquet")
+    upload(tmp_path, bucket)
+    source = data.parquet(bucket, split="train", length=32, stream=True, eval_fraction=0)
+    kind, sizes = type(store.of(bucket)), []
+
+    def counted(*arguments, usual=kind.read):
+        sizes.append(len(content := usual(*arguments)))
+        return content
+
+    def lost(*_):
+        raise ConnectionError("The server did not answer.")
+
+    monkeypatch.setattr(kind, "read", counted)
+    next(iter(source))
+    assert len(sizes) <= 4 and sum(sizes) < 300_000
+    monkeypatch.setattr(kind, "read", lost)
+    with pytest.raises(UserError, match="Cannot read s3://.*a.parquet: The server did not answer"):
+        next(iter(source))
