@@ -17,9 +17,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from jaxlayout.checkpoint import folder
-from jaxlayout.checkpoint.filesystem import UNFINISHED
 from jaxlayout.checkpoint.tools.verify import verify
 from jaxlayout.layout.paths import flatten
+from jaxlayout.store import UNFINISHED
 from tests.cluster.launch import TRAIN, Job
 
 TOLERANCE = 1e-5

@@ -20,7 +20,6 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from jaxlayout.checkpoint.format.writer import Writer
 from jaxlayout.checkpoint.save import Saver
 from jaxlayout.config.schema import LayoutConfig, MeshConfig, Rule
 from jaxlayout.layout.mesh import build_mesh
@@ -30,20 +29,8 @@ from jaxlayout.layout.resolver import resolve
 from jaxlayout.layout.shardings import tree_shardings
 
 
-@contextlib.contextmanager
 def without_checksums():
-    spec = Writer._spec
-
-    def bare(self, array):
-        result = spec(self, array)
-        result["metadata"]["codecs"].pop()
-        return result
-
-    with (
-        mock.patch.object(Writer, "_spec", bare),
-        mock.patch("jaxlayout.checkpoint.format.seal.chunk_checksum", lambda *_: "0" * 8),
-    ):
-        yield
+    return mock.patch("jaxlayout.checkpoint.format.chunks._checksum", lambda _: bytes(4))
 
 
 def main():

@@ -18,8 +18,11 @@ import tempfile
 import time
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import pytest
+
+from jaxlayout import store
 
 KEYS = {"AWS_ACCESS_KEY_ID": "dummy-key", "AWS_SECRET_ACCESS_KEY": "dummy-secret"}
 NO_SERVER = "needs SeaweedFS's `weed` on PATH: micromamba create -p DIR -c conda-forge seaweedfs"
@@ -36,10 +39,10 @@ def raise_loopback():
         fcntl.ioctl(handle, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
 
 
-def _ask(method, port, path, body=None):
+def _ask(method, port, path):
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
         try:
-            connection.request(method, path, body)
+            connection.request(method, path)
             return connection.getresponse().status
         except OSError:
             return None
@@ -65,20 +68,21 @@ def server():
             "-volume.max=64",
             "-master.volumeSizeLimitMB=1024",
         ]
-        # Asked for a second volume in its first 15 s, it holds every write until those are over.
-        environment = os.environ | KEYS | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
-        process = subprocess.Popen(command, env=environment, cwd=folder, stdout=output, stderr=output)
+        process = subprocess.Popen(command, env=os.environ | KEYS, cwd=folder, stdout=output, stderr=output)
         try:
             deadline = time.monotonic() + 180
-            while not (_ask("GET", s3, "/") and _ask("PUT", filer, "/buckets/tests/up", bytes(4096)) == 201):
+            while not (_ask("GET", s3, "/") and _ask("POST", filer, "/buckets/tests/") == 201):
                 assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-2000:]
                 time.sleep(0.2)
-            yield KEYS | {
+            environment = KEYS | {
                 "AWS_ENDPOINT_URL": f"http://127.0.0.1:{s3}",
                 "AWS_REGION": "us-east-1",
                 "AWS_EC2_METADATA_DISABLED": "true",
                 "no_proxy": "*",
             }
+            with mock.patch.dict(os.environ, environment):
+                store.as_path("s3://tests/up").write_text("It holds writes for its first 15 s.")
+            yield environment
         finally:
             process.kill()
             process.wait()
@@ -115,3 +119,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "s3_environment" in item.fixturenames:
             item.add_marker("bucket")
+
+
+def download(address, folder):
+    folder.mkdir(parents=True)
+    with store.of(address).mirror(store.as_path(address), fetch=True) as mirror:
+        return shutil.copytree(mirror.local, folder, dirs_exist_ok=True)
+
+
+def upload(folder, address):
+    with store.of(address).mirror(store.as_path(address)) as mirror:
+        shutil.copytree(folder, mirror.local, dirs_exist_ok=True)

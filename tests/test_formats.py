@@ -14,6 +14,7 @@ pytestmark = pytest.mark.core
 FIXTURES = Path(__file__).parent / "fixtures"
 # Each fixture stopped at step 2. These are the losses of the same run, taken to step 4 without a stop.
 UNDISTURBED = {1: [1.5381088, 1.4165566, 1.270008, 0.6469201], 2: [1.5369048, 1.517356, 1.6247251, 1.1623751]}
+UNDISTURBED[3] = UNDISTURBED[1]  # The same run, with its chunks packed.
 every_format = pytest.mark.parametrize("version", range(1, FORMAT + 1))
 
 

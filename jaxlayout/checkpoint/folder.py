@@ -5,23 +5,23 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jaxlayout.checkpoint import filesystem
-from jaxlayout.checkpoint.filesystem import PathLike
+from jaxlayout import store
 from jaxlayout.checkpoint.format import seal
-from jaxlayout.errors import UserError
+from jaxlayout.errors import UserError, log
+from jaxlayout.store import PathLike
 
 _STEP = "(?:0|[1-9][0-9]*)"
 _BEST_FILE = "_jaxlayout_best.json"
 
 
 def step_path(run_dir: PathLike, step: int) -> Path:
-    return filesystem.absolute(run_dir) / "checkpoints" / str(step)
+    return store.absolute(run_dir) / "checkpoints" / str(step)
 
 
 def steps(run_dir: PathLike) -> list[int]:
     """The steps whose save was finished, oldest first."""
-    with filesystem.reading(filesystem.absolute(run_dir), "the checkpoints"):
-        return sorted(int(path.name) for path in _folders(run_dir, _STEP) if filesystem.is_whole(path))
+    with store.reading(store.absolute(run_dir), "the checkpoints"):
+        return sorted(int(path.name) for path in _folders(run_dir, _STEP) if store.of(path).is_whole(path))
 
 
 def holds_ours(run_dir: PathLike) -> bool:
@@ -31,8 +31,10 @@ def holds_ours(run_dir: PathLike) -> bool:
 
 def record_best(run_dir: PathLike, metric: str, leaders: list[dict[str, Any]]) -> None:
     """`leaders` are the last steps that were the best in their turn. The latest may be yet to be saved."""
-    with filesystem.writing(run_dir):
-        filesystem.replace_file(_best_file(run_dir), json.dumps({"metric": metric, "best": leaders}) + "\n")
+    with store.writing(run_dir):
+        store.of(run_dir).replace_file(
+            _best_file(run_dir), json.dumps({"metric": metric, "best": leaders}) + "\n"
+        )
 
 
 def best_step(run_dir: PathLike) -> int | None:
@@ -53,7 +55,7 @@ def _best_file(run_dir: PathLike) -> Path:
 
 def _saved_leaders(run_dir: PathLike) -> tuple[str | None, list[dict[str, Any]]]:
     file = _best_file(run_dir)
-    with filesystem.reading(file.parent, _BEST_FILE):
+    with store.reading(file.parent, _BEST_FILE):
         content = file.read_bytes() if file.exists() else None
     if content is None:
         return None, []
@@ -75,29 +77,35 @@ def prune(run_dir: PathLike, keep: int | None) -> None:
             f"checkpoint.keep is {keep}, which would remove every checkpoint. Set it to 1 or more."
         )
     for step in sorted({*steps(run_dir)[:-keep]} - {best_step(run_dir)}) if keep else []:
-        with filesystem.writing(step_path(run_dir, step)):
-            filesystem.remove(step_path(run_dir, step))
+        with store.writing(step_path(run_dir, step)):
+            store.of(run_dir).remove(step_path(run_dir, step))
 
 
 def set_aside(path: PathLike) -> Path:
     """Renames a damaged checkpoint so that it is neither resumed nor pruned. Returns where it now is."""
-    damaged = filesystem.absolute(path)
-    if not filesystem.is_local(damaged):
-        raise UserError(f"Setting {damaged} aside needs a local disk. Move it yourself, and run again.")
-    with filesystem.writing(damaged):
-        filesystem.move(damaged, place := filesystem.damaged_name(damaged))
+    damaged = store.absolute(path)
+    files = store.of(damaged)
+    with store.writing(damaged):
+        files.move(damaged, place := files.damaged_name(damaged))
     return place
 
 
 def clear_unfinished(run_dir: PathLike) -> None:
     """Removes what killed saves and removals left. No save may be in progress."""
-    for path in sorted(_folders(run_dir, f"{_STEP}(?:{filesystem.ATTEMPT})?")):  # A step before its attempts.
-        if not filesystem.is_whole(path):
-            with filesystem.writing(path):
-                filesystem.remove(path)
+    files = store.of(run_dir)
+    with store.writing(run_dir):
+        for path in sorted(_folders(run_dir, f"{_STEP}(?:{store.ATTEMPT})?")):  # A step before its attempts.
+            if files.is_whole(path):
+                continue
+            if path.name.isdecimal() and files.is_taken(path) and (path / seal.RECORD_FILE).exists():
+                log.warning(f"{path} lacks {store.COMMIT_FILE}, so it is set aside as {set_aside(path)}.")
+            else:
+                files.remove(path)
 
 
 def _folders(run_dir: PathLike, pattern: str) -> list[Path]:
     parent = step_path(run_dir, 0).parent
-    children = parent.iterdir() if parent.is_dir() else ()
-    return [child for child in children if re.fullmatch(pattern, child.name) and child.is_dir()]
+    try:
+        return [child for child in parent.iterdir() if re.fullmatch(pattern, child.name) and child.is_dir()]
+    except (FileNotFoundError, NotADirectoryError):
+        return []

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlayout import store
 from jaxlayout.checkpoint import boxes, streaming
 from jaxlayout.checkpoint.boxes import Box, Shape
 from jaxlayout.checkpoint.format.contents import StoredArray
@@ -33,7 +34,7 @@ def restore(
         for batch in _batches({path: stored.arrays[source] for path, source in sources.items()}):
             shards = {path: _empty_shards(array, targets[path]) for path, array in batch.items()}
             jobs = (job for path, array in batch.items() for job in _reads(reader, array, shards[path]))
-            streaming.run_all(jobs, _IN_FLIGHT_BYTES, threads=8)
+            streaming.run_all(jobs, _IN_FLIGHT_BYTES, threads=32 if store.of(stored.path).is_remote else 8)
             for path, array in batch.items():
                 restored[path] = _place(array, targets[path], shards.pop(path))
 

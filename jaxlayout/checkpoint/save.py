@@ -13,18 +13,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlayout.checkpoint import boxes, filesystem, streaming
+from jaxlayout import store
+from jaxlayout.checkpoint import boxes, streaming
 from jaxlayout.checkpoint.boxes import Box
-from jaxlayout.checkpoint.filesystem import PathLike
 from jaxlayout.checkpoint.format import orbax_metadata
 from jaxlayout.checkpoint.format.contents import Contents, Node, StoredArray
-from jaxlayout.checkpoint.format.writer import Checksums, Writer, check_names
+from jaxlayout.checkpoint.format.writer import Receipt, Writer, check_names
 from jaxlayout.cluster.agreement import Peers
 from jaxlayout.errors import UserError
 from jaxlayout.layout.record import Layout
+from jaxlayout.store import PathLike
 
 _Shards = list[tuple[str, Box, Any]]
 _IN_FLIGHT_BYTES = 256 << 20
+_UPLOADS = 8
 
 
 class Saver:
@@ -42,11 +44,11 @@ class Saver:
         layout: Layout,
         step: int,
         run: dict[str, Any],
-        twins: Mapping[str, Path] = {},
+        twins: Mapping[str, Path | None] = {},
     ) -> None:
         """Waits for the save before, and takes the arrays off the devices. They may then be donated.
 
-        `twins` has, for arrays that do not change, an earlier checkpoint to share their files with.
+        `twins` has, for arrays that do not change, any earlier checkpoint to share their files with.
         """
         self.wait()
         contents, shards = _describe(tree, layout)
@@ -58,7 +60,7 @@ class Saver:
         shards = [(name, box, _on_host(data)) for name, box, data in shards]
         size = math.prod(layout.mesh.values())
         device_ids = [device.id for device in jax.devices()[:size]] if size < jax.device_count() else None
-        peers, folder = Peers(), filesystem.absolute(path)
+        peers, folder = Peers(), store.absolute(path)
 
         def work() -> None:
             try:
@@ -164,11 +166,11 @@ def _write(
     record: dict[str, Any],
     device_ids: list[int] | None,
     peers: Peers,
-    twins: Mapping[str, Path],
+    twins: Mapping[str, Path | None],
 ) -> None:
     def stage(_: object) -> str:
-        with filesystem.writing(path):
-            return str(filesystem.stage(path))
+        with store.writing(path):
+            return str(store.of(path).stage(path))
 
     def chunks(writer: Writer) -> Iterator[tuple[int, Any]]:
         while shards:
@@ -177,27 +179,24 @@ def _write(
                 part = data[boxes.index(piece, box)]
                 yield (
                     2 * part.nbytes,
-                    partial(writer.write_chunk, name, position, piece, part, twins.get(name)),
+                    partial(writer.write_chunk, name, position, part, twins.get(name)),
                 )
 
-    def write_shards() -> Checksums:
-        with filesystem.writing(path):
-            writers.append(Writer(staging, contents))
-            streaming.run_all(chunks(writers[0]), _IN_FLIGHT_BYTES, threads=16)
-        return {name: found for name, found in writers[0].checksums.items() if found}
+    def write_shards() -> Receipt:
+        with store.writing(path), Writer(staging, contents, _UPLOADS, sharing=bool(twins)) as writer:
+            writers.append(writer)
+            streaming.run_all(chunks(writer), _IN_FLIGHT_BYTES, threads=16)
+            return writer.finish()
 
-    def commit(receipts: list[Checksums]) -> None:
-        for receipt in receipts[1:]:
-            for name, found in receipt.items():
-                writers[0].checksums[name] |= {int(number): crc for number, crc in found.items()}
-        with filesystem.writing(path):
-            writers[0].commit(path, record, device_ids, copied={})
+    def commit(receipts: list[Receipt]) -> None:
+        with store.writing(path):
+            writers[0].commit(path, receipts, record, device_ids, copied={})
 
     writers: list[Writer] = []
-    staging = filesystem.as_path(peers.together(lambda: None, stage))
+    staging = store.as_path(peers.together(lambda: None, stage))
     try:
         peers.together(write_shards, commit)
     except UserError:
         if jax.process_index() == 0:
-            filesystem.abandon(staging)
+            store.of(staging).abandon(staging)
         raise

@@ -9,6 +9,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from jaxlayout import store
 from jaxlayout.config import limits, misread
 from jaxlayout.errors import UserError, suggestion
 
@@ -71,7 +72,7 @@ def _read(file: Path, within: tuple[Path, ...], known: dict[Path, _Recipe]) -> _
 def read_yaml(file: Path) -> dict[str, Any]:
     """A YAML mapping as plain data, with interpolations left as they are."""
     try:
-        with file.open("rb") as stream:
+        with io.BytesIO(file.read_bytes()) if store.is_address(file) else file.open("rb") as stream:
             content = stream.read(limits.MAX_BYTES + 1)
         if len(content) > limits.MAX_BYTES:
             raise UserError(f"{file} is over 1 MiB, the limit for a config. Is it the right file?")
@@ -110,16 +111,18 @@ def _check_containers(under: Any, over: Any, where: str) -> None:
 
 def _find(name: str, within: tuple[Path, ...]) -> Path:
     beside = within[-1].parent if within else Path()
-    path = beside / Path(name).expanduser()
+    given = store.as_path(name)
+    path = given if store.is_address(given) or given.is_absolute() else beside / str(given)
     built_in = [shipped("recipes") / f"{name}.yaml"] if name in options("recipe") else []
-    local = [path, Path(f"{path}.yaml"), Path(f"{path}.yml")]
-    found = [file.resolve() for file in (local + built_in if within else built_in + local) if file.is_file()]
+    local = [path, store.as_path(f"{path}.yaml"), store.as_path(f"{path}.yml")]
+    with store.reading(path.parent, name):
+        found = [f.resolve() for f in (local + built_in if within else built_in + local) if f.is_file()]
     for file in found:
         if file not in within:
             return file
     if found:
         raise UserError(f"The recipe {found[0]} builds on itself. Take '{name}' out of `defaults`.")
-    nearby = [str(file) for file in path.parent.glob("*.y*ml")]
+    nearby = [] if store.is_address(path) else [str(file) for file in path.parent.glob("*.y*ml")]
     raise UserError(f"No recipe or file is called '{name}'. {suggestion(name, options('recipe') + nearby)}")
 
 

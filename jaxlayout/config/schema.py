@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NewType
 
-FORMAT = 2
+FORMAT = 3
 """The version of a run folder, stamped into its config.yaml."""
 
 INFERRED = "inferred_"

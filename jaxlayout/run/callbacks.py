@@ -10,9 +10,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxlayout import prng
+from jaxlayout import prng, store
 from jaxlayout.adapters.interface import Arrays
-from jaxlayout.checkpoint import filesystem
 from jaxlayout.cluster.agreement import on_first
 from jaxlayout.config import targets
 from jaxlayout.config.parse import parse
@@ -60,7 +59,8 @@ class Callback(Watcher):
 
     def begin_at(self, start: Start) -> None:
         def is_owed() -> bool:
-            return self._note.exists() and self._note.read_bytes() == b"%d" % start.step
+            with store.reading(self._note.parent, self._note.name):
+                return self._note.exists() and self._note.read_bytes() == b"%d" % start.step
 
         self._step = start.step
         if start.resumed and on_first(is_owed):
@@ -88,19 +88,26 @@ class Callback(Watcher):
             numbers = {name for own in each for name, value in own.items() if isinstance(value, float)}
             values = {f"{name}/{n}": own[name] for n, own in enumerate(each) for name in own.keys() - numbers}
             values |= {name: np.array([own.get(name, np.nan) for own in each]) for name in sorted(numbers)}
+        with store.writing(self._folder):
+            self._mirror.upload()
         self._called = step
         return values
 
     def sync(self, begun: Line | None) -> None:
         if jax.process_index() == 0 and self.pauses_at(self._step):
-            with filesystem.writing(self._folder):
+            with store.writing(self._folder):
                 self._note.parent.mkdir(exist_ok=True)
-                filesystem.replace_file(self._note, str(self._step))
+                store.of(self._note).replace_file(self._note, str(self._step))
 
     def log(self, line: Line, rates: Mapping[str, float]) -> None:
         if jax.process_index() == 0 and line["step"] == self._called:
-            with filesystem.writing(self._folder):
+            with store.writing(self._folder):
                 self._note.unlink(missing_ok=True)
+
+    @functools.cached_property
+    def _mirror(self) -> store.Mirror:
+        """The user's code writes local files, so in a bucket it works on a copy of its folder."""
+        return store.of(self._folder).mirror(self._folder, fetch=True)
 
     @functools.cached_property
     def _weights(self) -> Callable[..., Arrays]:
@@ -116,11 +123,11 @@ class Callback(Watcher):
 
     def _call(self, step: int, state: Arrays, member: int | None) -> dict[str, Any]:
         program, task = self._program, self._program.blueprint.task
-        folder = self._folder if member is None else self._folder / str(member)
         arrays = self._weights(state, program.counter(member or 0))
         roots = {path: root for path, root in state.items() if path.startswith("prng/")}
         predict = functools.partial(self._evaluation.predict, state, member or 0)
-        with filesystem.writing(folder):
+        with store.writing(self._folder):
+            folder = self._mirror.local / ("" if member is None else str(member))
             folder.mkdir(parents=True, exist_ok=True)
         with jax.set_mesh(cast(Mesh, program.mesh)), task.switches(program.mesh.abstract_mesh):
             keys = self._keys(roots, program.counter(step), member)
@@ -141,7 +148,7 @@ class Callback(Watcher):
             values[f"{self.name}_{key}"] = value = interpret(returned, f"{self._where}'s '{key}'")
             if jax.process_index() == 0 and not isinstance(value, float):
                 stem = re.sub(r"[^\w-]", "_", f"{key}-{step}")
-                with filesystem.writing(folder):
+                with store.writing(folder):
                     if isinstance(value, Image):
                         (folder / f"{stem}.png").write_bytes(value.png)
                     else:

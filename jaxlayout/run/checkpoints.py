@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxlayout.adapters.interface import Arrays
-from jaxlayout.checkpoint import filesystem, folder
+from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.save import Saver
 from jaxlayout.config.schema import CheckpointConfig
 from jaxlayout.step.placement import Arrangement
@@ -60,11 +60,11 @@ class Checkpoints(AbstractContextManager):
         with self._pool:
             self.wait()
 
-    def _twins(self) -> dict[str, Path]:
+    def _twins(self) -> dict[str, Path | None]:
         """The base under `train.lora` is as the latest checkpoint has it."""
         base = self._blueprint.state.lora.base
-        latest = self.latest() if base and filesystem.is_local(self.run_dir) else None
-        return {} if latest is None else dict.fromkeys(base, folder.step_path(self.run_dir, latest))
+        latest = self.latest() if base else None
+        return dict.fromkeys(base, None if latest is None else folder.step_path(self.run_dir, latest))
 
     def _prune(self, saving: Future[None] | None) -> None:
         if saving:

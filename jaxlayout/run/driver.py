@@ -43,7 +43,7 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
     joining.join(config.distributed, config.mesh.simulate)
     require_same_config(config)
     run, stop = RunFolder(on_first(lambda: config.run_dir or default_run_dir())), stop or Stop()
-    reporters.check(config.watch, run.path)
+    reporters.check(config.watch)
 
     with _claimed(run, stop, config.distributed.timeout) as claim, _explaining_memory():
         program = GuardedProgram(build_program(config), failure := Failure())

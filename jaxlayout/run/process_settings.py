@@ -9,10 +9,10 @@ import uuid
 
 import jax
 
-from jaxlayout.checkpoint import filesystem
+from jaxlayout import store
 from jaxlayout.cluster.agreement import Peers, on_first
 from jaxlayout.data.cache import cache_folder
-from jaxlayout.errors import log
+from jaxlayout.errors import UserError, log
 
 _MAX_BYTES = 2 << 30
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4
@@ -40,22 +40,22 @@ def keep_compiled_programs() -> None:
 
 def _is_shared(cache: str) -> bool:
     """Whether every process has its cache on, and finds there a file that process 0 writes."""
-    probe = filesystem.as_path(cache) / on_first(lambda: f".probe-{uuid.uuid4().hex}")
+    probe = store.as_path(cache) / on_first(lambda: f".probe-{uuid.uuid4().hex}")
     enabled = jax.config.jax_enable_compilation_cache
 
     def write() -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, UserError):
             probe.parent.mkdir(parents=True, exist_ok=True)
             probe.write_text("")
 
     def sees() -> bool:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, UserError):
             return enabled and probe.exists()
         return False
 
     on_first(lambda: write() if enabled else None)
     shared = Peers().together(sees, all)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, UserError):
         probe.unlink()
     return shared
 

@@ -13,15 +13,15 @@ from typing import Any
 
 import jax
 
+from jaxlayout import store
 from jaxlayout.adapters.interface import Arrays
-from jaxlayout.checkpoint import filesystem
 from jaxlayout.config import targets
 from jaxlayout.config.parse import plain
 from jaxlayout.config.schema import Config, ProfileConfig, WatchConfig
 from jaxlayout.errors import UserError, log, printable
 from jaxlayout.layout.mesh import format_mesh
 from jaxlayout.run.media import Image
-from jaxlayout.run.run_folder import RunFolder
+from jaxlayout.run.run_folder import UPLOAD_SECONDS, RunFolder
 from jaxlayout.run.start import Start
 from jaxlayout.run.watchers import Line, Watcher
 from jaxlayout.sizes import format_bytes
@@ -30,12 +30,7 @@ from jaxlayout.step.placement import Arrangement
 _FLUSH_SECONDS = 5
 
 
-def check(watch: WatchConfig, run_dir: filesystem.PathLike) -> None:
-    if not filesystem.is_local(run_dir) and (watch.tensorboard or watch.profile.first):
-        raise UserError(
-            f"watch.tensorboard and watch.profile need a local disk, which {run_dir} is not. "
-            "Switch them off, or send the metrics elsewhere with watch.trackers."
-        )
+def check(watch: WatchConfig) -> None:
     if watch.tensorboard and not importlib.util.find_spec("tensorboardX"):
         raise UserError(
             "watch.tensorboard needs tensorboardX. Install it with: pip install 'jaxlayout[tensorboard]'"
@@ -154,14 +149,15 @@ class TensorBoard(Watcher):
         self._folder, self._valid_until, self._flushed_at = folder, valid_until, 0.0
         self._writer: Any = None
         self._begun: Line = {}
+        self._flush_seconds = UPLOAD_SECONDS if store.of(folder).is_remote else _FLUSH_SECONDS
 
     def open(self) -> None:
         from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import SessionLog
 
-        with filesystem.writing(self._folder):
-            self._folder.mkdir(exist_ok=True)
-            self._writer = EventsWriter(str(self._folder / "events"), f".{time.time_ns()}")
+        with store.writing(self._folder):
+            self._mirror = store.of(self._folder).mirror(self._folder)
+            self._writer = EventsWriter(str(self._mirror.local / "events"), f".{time.time_ns()}")
         # Tells the reader to forget what an earlier attempt logged from this step on.
         self._write(self._valid_until + 1, session_log={"status": SessionLog.START})
 
@@ -169,7 +165,7 @@ class TensorBoard(Watcher):
         written = self._begun if self._begun.get("step") == line["step"] else {}
         new = _scalars({name: value for name, value in {**line, **rates}.items() if name not in written})
         self._write(line["step"], summary={"value": [{"tag": k, "simple_value": v} for k, v in new.items()]})
-        if time.monotonic() - self._flushed_at > _FLUSH_SECONDS:
+        if time.monotonic() - self._flushed_at > self._flush_seconds:
             self.sync(None)
 
     def show(self, step: int, name: str, content: str | Image) -> None:
@@ -186,19 +182,20 @@ class TensorBoard(Watcher):
         if begun:
             self.log(begun, {})
             self._begun = begun
-        with filesystem.writing(self._folder):
+        with store.writing(self._folder):
             self._writer.flush()
+            self._mirror.upload()
         self._flushed_at = time.monotonic()
 
     def close(self) -> None:
         if self._writer:
-            with filesystem.writing(self._folder):
+            with store.writing(self._folder), self._mirror:
                 self._writer.close()
 
     def _write(self, step: int, **content: Any) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
-        with filesystem.writing(self._folder):
+        with store.writing(self._folder):
             self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
 
 
@@ -244,11 +241,14 @@ class Profile(Watcher):
     def close(self) -> None:
         if self._tracing:
             self._tracing = False
-            jax.profiler.stop_trace()
+            with store.writing(self._folder), self._mirror:
+                jax.profiler.stop_trace()
             log.info(f"Wrote a profile to {self._folder}.")
 
     def _trace(self) -> None:
-        jax.profiler.start_trace(str(self._folder))
+        with store.writing(self._folder):
+            self._mirror = store.of(self._folder).mirror(self._folder)
+        jax.profiler.start_trace(str(self._mirror.local))
         self._tracing = True
 
 

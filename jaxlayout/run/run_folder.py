@@ -11,7 +11,8 @@ from typing import Any
 import yaml
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from jaxlayout.checkpoint import filesystem, folder
+from jaxlayout import store
+from jaxlayout.checkpoint import folder
 from jaxlayout.config.compose import to_yaml
 from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError, log
@@ -20,7 +21,8 @@ from jaxlayout.layout.record import Layout
 _FILES = ("metrics.jsonl", "changes.jsonl", "layout.json", "config.yaml")
 _SAME_RESULTS = ("mesh", "layout", "checkpoint", "callbacks", "watch")
 """A run may start over with other settings of these, and still be the same run."""
-_UPLOAD_SECONDS = 60
+UPLOAD_SECONDS = 60
+"""A bucket cannot append, so there a log is written whole: this often, and before each save."""
 
 
 def default_run_dir() -> str:
@@ -29,10 +31,11 @@ def default_run_dir() -> str:
 
 class RunFolder:
     def __init__(self, path: str) -> None:
-        self.path = filesystem.as_path(path)
-        self.logged_steps = 0
+        self.path = store.as_path(path)
+        self.logged_steps, self._store = 0, store.of(path)
         self._unwritten: list[str] = []
         self._written_at = time.monotonic()
+        self._in_doubt: list[str] = []
 
     @property
     def has_begun(self) -> bool:
@@ -47,7 +50,8 @@ class RunFolder:
 
     def refuse_if_foreign(self) -> None:
         """A run writes config.yaml first, so that file vouches for the others, as our checkpoints do."""
-        found = [name for name in _FILES if (self.path / name).exists()]
+        with store.reading(self.path, "the files"):
+            found = [name for name in _FILES if (self.path / name).exists()]
         if found and not self.has_begun and not folder.holds_ours(self.path):
             raise UserError(
                 f"{self.path} holds {' and '.join(found)}, which jaxlayout did not write and would replace. "
@@ -73,7 +77,7 @@ class RunFolder:
 
     def begin(self, config: Config, layout: Layout, step: int, resumed: bool, changes: list[str]) -> None:
         """Write the config and the layout, and drop the lines of steps that will be taken again."""
-        with filesystem.writing(self.path):
+        with store.writing(self.path):
             if not resumed and self.has_begun and not self._was_started_with(config):
                 self._set_aside()
             if not self.has_begun and self._read("config.yaml"):
@@ -93,35 +97,32 @@ class RunFolder:
     def log(self, line: dict[str, Any]) -> None:
         self._unwritten.append(_text(line))
         self.logged_steps += 1
-        if filesystem.is_local(self.path) or time.monotonic() - self._written_at > _UPLOAD_SECONDS:
+        if not self._store.is_remote or time.monotonic() - self._written_at > UPLOAD_SECONDS:
             self.flush()
 
     def sync(self) -> None:
         """Called before a save, so that no checkpoint outlasts its metrics when the machine goes down."""
-        self.flush()
-        if filesystem.is_local(self.path):
-            with filesystem.writing(self.path):
-                filesystem.write_through(self.path / "metrics.jsonl", "a", "")
+        self.flush(durably=True)
 
-    def flush(self) -> None:
-        """An object store cannot append, so there the whole file is written again, now and then."""
-        text, self._unwritten, self._written_at = "".join(self._unwritten), [], time.monotonic()
-        if not text:
-            return
-        with filesystem.writing(self.path):
-            if filesystem.is_local(self.path):
-                with (self.path / "metrics.jsonl").open("a") as file:
-                    file.write(text)
-            else:
-                self._replace("metrics.jsonl", "".join(self._lines("metrics.jsonl")) + text)
+    def flush(self, durably: bool = False) -> None:
+        lines, self._unwritten, self._written_at = self._unwritten, [], time.monotonic()
+        in_doubt, self._in_doubt = self._in_doubt, self._in_doubt + lines
+        with store.writing(self.path):
+            if in_doubt and self._store.is_remote:  # An upload that failed may still have arrived.
+                once_each = dict.fromkeys(self._lines("metrics.jsonl") + self._in_doubt)
+                self._replace("metrics.jsonl", "".join(once_each))
+            elif lines or durably:
+                self._store.append(self.path / "metrics.jsonl", "".join(lines), durably)
+        self._in_doubt = []
 
     def amend(self, values: dict[str, Any]) -> None:
         """Add to the line of the step that `values` names."""
+        self.flush()
         lines = [
             _text(_parsed(line) | values) if _parsed(line).get("step") == values["step"] else line
             for line in self._lines("metrics.jsonl")
         ]
-        with filesystem.writing(self.path):
+        with store.writing(self.path):
             self._replace("metrics.jsonl", "".join(lines))
 
     def _stored_config(self) -> dict[str, Any]:
@@ -137,17 +138,17 @@ class RunFolder:
         place.mkdir()
         for name in _FILES:
             if (self.path / name).exists():
-                (self.path / name).replace(place / name)
+                self._store.move(self.path / name, place / name)
 
     def _keep_damaged(self, name: str) -> None:
-        copy = filesystem.damaged_name(self.path / name)
+        copy = self._store.damaged_name(self.path / name)
         log.warning(
             f"{self.path / name} is damaged. Writing it anew, and keeping the old one as {copy.name}."
         )
         copy.write_bytes(self._read(name))
 
     def _read(self, name: str) -> bytes:
-        with filesystem.reading(self.path, name):
+        with store.reading(self.path, name):
             return (self.path / name).read_bytes() if (self.path / name).exists() else b""
 
     def _lines(self, name: str) -> list[str]:
@@ -162,7 +163,7 @@ class RunFolder:
         return [line for line, at in steps if at is not None and at <= step]
 
     def _replace(self, name: str, text: str) -> None:
-        filesystem.replace_file(self.path / name, text)
+        self._store.replace_file(self.path / name, text)
 
 
 def _results(config: dict[str, Any]) -> dict[str, Any]:

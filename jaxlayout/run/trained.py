@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxlayout.adapters.interface import Arrays
-from jaxlayout.checkpoint.filesystem import PathLike
 from jaxlayout.checkpoint.format.reader import Stored
 from jaxlayout.checkpoint.restore import find_misfits, refuse_any, restore
 from jaxlayout.cluster import joining
@@ -24,6 +23,7 @@ from jaxlayout.run.start import opened, root_keys
 from jaxlayout.run.watchers import Line, metrics_line
 from jaxlayout.step.program import Program
 from jaxlayout.step.state import keys_after
+from jaxlayout.store import PathLike
 from jaxlayout.trace.graph import executed, read
 
 _SHAPE_THE_MODEL = ("model.", "optimizer._target_", "train.lora", "train.compute_dtype", "train.keep_dtype")

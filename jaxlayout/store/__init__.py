@@ -8,12 +8,14 @@ from typing import cast
 from jaxlayout.store import bucket, disk
 from jaxlayout.store.address import Address
 from jaxlayout.store.faults import reading, reason, writing
-from jaxlayout.store.interface import COMMIT_FILE, UNFINISHED, File, PathLike, Store
+from jaxlayout.store.interface import ATTEMPT, COMMIT_FILE, UNFINISHED, File, Mirror, PathLike, Store
 
 __all__ = [
+    "ATTEMPT",
     "COMMIT_FILE",
     "UNFINISHED",
     "File",
+    "Mirror",
     "PathLike",
     "Store",
     "absolute",

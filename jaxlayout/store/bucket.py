@@ -11,7 +11,7 @@ import tempfile
 import threading
 import uuid
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -95,6 +95,9 @@ class Bucket(Store):
     def wait(self, future: Any) -> Any:
         return self._connection.wait(future)
 
+    def write(self, path: Any, parts: Iterable[Any], twin: Any = None) -> None:
+        path.write_bytes(b"".join(parts))
+
     def write_files(self, folder: Any, files: Mapping[str, bytes | None]) -> None:
         """None deletes one."""
         self._send(folder, files.items(), at_once=64)
@@ -102,21 +105,34 @@ class Bucket(Store):
     def _send(self, folder: Address, files: Iterable[tuple[str, bytes | None]], at_once: int) -> None:
         writes: deque[Any] = deque()
         for name, content in files:
-            for lease in list(self._leases):
-                if folder.prefix.startswith(lease.folder.prefix):
-                    lease.confirm()
+            self._confirm_lease(folder)
             writes.append(self._files.write(folder.prefix + name, content))
             if len(writes) >= at_once:
                 self.wait(writes.popleft())
         for write in writes:
             self.wait(write)
 
+    def _confirm_lease(self, folder: Address) -> None:
+        for lease in list(self._leases):
+            if folder.prefix.startswith(lease.folder.prefix):
+                lease.confirm()
+
     def replace_file(self, path: Any, text: str) -> None:
-        path.write_text(text)
+        self._rewrite(path, lambda _: text.encode())
 
     def append(self, path: Any, text: str, durably: bool = False) -> None:
         if text:
-            path.write_bytes((self.read_files(path.parent, [path.name])[path.name] or b"") + text.encode())
+            self._rewrite(path, lambda old: old + text.encode())
+
+    def _rewrite(self, path: Address, change: Callable[[bytes], bytes]) -> None:
+        """Only if the file is as it was read, so that a try which arrives late undoes no later write."""
+        old = self.wait(self._files.read(path.key))
+        new = change(old.value)
+        self._confirm_lease(path.parent)
+        is_written = self.wait(self._files.write(path.key, new, if_equal=old.stamp.generation)).generation
+        # A retry is refused if the first try arrived and its answer was lost.
+        if not is_written and self.wait(self._files.read(path.key)).value != new:
+            raise UserError(f"Another writer changed {path} meanwhile. Let only one write there.")
 
     def move(self, source: Any, target: Any) -> None:
         if source.is_file():
@@ -207,6 +223,11 @@ class _Copy(Mirror):
         self._bucket._send(self._folder, ((n, (self.local / n).read_bytes()) for n in changed), at_once=2)
         self._bucket.write_files(self._folder, dict.fromkeys(self._sent.keys() - now.keys()))
         self._sent = now
+
+    def hand_over(self, file: Path) -> None:
+        self.upload()
+        file.unlink()
+        del self._sent[str(file.relative_to(self.local))]
 
     def __exit__(self, kind: object, *_: object) -> None:
         with self._temporary:

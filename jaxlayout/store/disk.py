@@ -13,7 +13,7 @@ import shutil
 import stat
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import takewhile
 from pathlib import Path
@@ -21,6 +21,7 @@ from typing import Any, BinaryIO
 
 from jaxlayout.errors import UserError, log
 from jaxlayout.store.interface import (
+    ATTEMPT,
     COMMIT_FILE,
     LOCK_FILE,
     MARK_FILE,
@@ -31,8 +32,6 @@ from jaxlayout.store.interface import (
     in_use,
 )
 
-ATTEMPT = rf"\.[0-9a-f]{{8}}{re.escape(UNFINISHED)}"
-"""What the name of a folder that is being written or removed adds to its own."""
 _MISREAD = r"(?s)^.*(?:\\|[\ud800-\udfff]|\.__lock(?=/))[^/]*"
 """A path up to the last name that TensorStore misreads: one with a backslash, not UTF-8, or like a lock's."""
 _aliases: dict[str, str] = {}
@@ -94,6 +93,15 @@ class Disk(Store):
         import tensorstore as ts
 
         return ts.KvStore.open(self.kvstore(folder)).result()
+
+    def write(self, path: Path, parts: Iterable[Any], twin: Path | None = None) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not (twin and _linked(twin, path, parts := list(parts))):
+            with open(path, "wb") as file:
+                file.writelines(parts)
+                file.flush()
+                os.fsync(file.fileno())
+        sync(path.parent)
 
     def write_files(self, folder: Path, files: Mapping[str, bytes]) -> None:
         opened = self._files(folder)
@@ -270,13 +278,27 @@ def _write(path: Path, mode: str, text: str, durably: bool) -> None:
             os.fsync(file.fileno())
 
 
+def _linked(old: Path, new: Path, parts: Sequence[Any]) -> bool:
+    """The link is read back, so a file that differs or is damaged is never handed on."""
+    try:
+        os.link(old, new)
+    except OSError:
+        return False
+    with contextlib.suppress(OSError):
+        if new.read_bytes() == b"".join(parts):
+            return True
+    new.unlink()
+    return False
+
+
 def _rename_all(places: Mapping[Path, Path]) -> None:
     with ThreadPoolExecutor(32) as pool:
         try:
             renames = pool.map(os.rename, places, places.values())
         except RuntimeError:  # Python is exiting and lends no more threads, but a save must still finish.
             pool.shutdown()
-            renames = (os.rename(old, new) for old, new in places.items() if os.path.lexists(old))
+            left = [old for old in places if os.path.lexists(old)]
+            renames = map(os.rename, left, map(places.__getitem__, left))
         list(renames)
 
 

@@ -2,8 +2,9 @@
 
 import itertools
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ PathLike = str | os.PathLike[str]
 
 UNFINISHED = ".orbax-checkpoint-tmp"
 """Ends the name of a folder that is being written or removed. Stock Orbax refuses such a folder too."""
+ATTEMPT = rf"\.[0-9a-f]{{8}}{re.escape(UNFINISHED)}"
+"""What such a name adds to the folder's own."""
 COMMIT_FILE = "commit_success.txt"
 """Written last. In a bucket, where nothing is renamed, it alone marks a checkpoint as whole."""
 MARK_FILE = "_jaxlayout_unfinished"
@@ -101,6 +104,10 @@ class Store(ABC):
     # Writing files
 
     @abstractmethod
+    def write(self, path: Path, parts: Iterable[Any], twin: Path | None = None) -> None:
+        """A new file of these buffers, in a staged folder. A disk links to `twin` if that holds the same."""
+
+    @abstractmethod
     def write_files(self, folder: Path, files: Mapping[str, bytes]) -> None:
         """Writes small files side by side, and returns once they would survive a power cut."""
 
@@ -175,6 +182,9 @@ class Mirror(AbstractContextManager):
 
     def upload(self) -> None:
         """Sends the files that are new or changed."""
+
+    def hand_over(self, file: Path) -> None:
+        """Uploads, and keeps no second copy of this large file."""
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is None:

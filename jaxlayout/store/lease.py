@@ -85,13 +85,10 @@ class Lease:
             found = self._read()  # A retry is refused if the first try arrived and its answer was lost.
             if _note(found).get("id") != self._me["id"]:
                 return False
-            self._generation = found.stamp.generation
-            return _note(found) == note and self._renewed(began) or self._put()
-        self._generation = generation
-        return self._renewed(began)
-
-    def _renewed(self, at: float) -> bool:
-        self._renewed_at = at
+            self._generation = generation = found.stamp.generation
+            if _note(found) != note:  # An earlier renewal, which was given up, arrived after all.
+                return self._put()
+        self._generation, self._renewed_at = generation, began
         return True
 
     def _read(self) -> Any:

@@ -1,9 +1,7 @@
-import os
-from pathlib import Path
-
 import pytest
 
-from jaxlayout.checkpoint import filesystem, folder
+from jaxlayout import store
+from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.format.reader import open_checkpoint
 from jaxlayout.checkpoint.restore import restore
 from jaxlayout.errors import UserError
@@ -12,20 +10,13 @@ from tests.checkpoint.states import bits, random, save, targets
 TREE = {"params": {"w": random(4)}}
 
 
-@pytest.fixture(params=["disk", "object store"])
-def run(request, tmp_path, monkeypatch):
-    """Steps 2, 9 and 10. The object store is a local folder in which nothing may be renamed."""
-    if request.param == "object store":
-        monkeypatch.setattr(filesystem, "is_local", lambda _: False)
-        monkeypatch.setattr(
-            filesystem, "kvstore", lambda *parts: {"driver": "file", "path": os.path.join(*parts, "")}
-        )
-        monkeypatch.setattr(filesystem, "as_path", Path)
-        monkeypatch.setattr(filesystem.os, "rename", None)
+@pytest.fixture
+def run(place):
+    """Steps 2, 9 and 10."""
     for step in (10, 2, 9):
-        save(folder.step_path(tmp_path, step), TREE, step=step)
-    (tmp_path / "checkpoints" / "notes").mkdir()
-    return tmp_path
+        save(folder.step_path(place, step), TREE, step=step)
+    store.of(place).write_files(store.as_path(place), {"checkpoints/notes/mine.txt": b"mine"})
+    return store.as_path(place)
 
 
 def names(run):
@@ -46,10 +37,10 @@ def test_a_kill_in_a_save_or_a_removal_leaves_no_step(run, monkeypatch):
     def killed(*_):
         raise KeyboardInterrupt
 
-    staging = filesystem.stage(folder.step_path(run, 11))
+    staging = store.of(run).stage(folder.step_path(run, 11))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(filesystem, "delete", killed)
-        folder.prune(run, 2)
+        patch.setattr(store.of(run), "names" if store.of(run).is_remote else "delete", killed)
+        store.of(run).remove(folder.step_path(run, 2))
     assert folder.steps(run) == [9, 10]
     assert open_checkpoint(run).step == 10
     with pytest.raises(UserError, match="unfinished"):
@@ -58,11 +49,19 @@ def test_a_kill_in_a_save_or_a_removal_leaves_no_step(run, monkeypatch):
     assert names(run) == ["10", "9", "notes"]
 
 
-def test_set_aside_deletes_nothing(tmp_path):
+def test_set_aside_deletes_nothing(place):
+    run = store.as_path(place)
     for expected in ("5.damaged", "5.damaged-2"):
-        assert folder.set_aside(save(folder.step_path(tmp_path, 5), TREE)).name == expected
-    folder.prune(tmp_path, 1)
-    folder.clear_unfinished(tmp_path)
-    assert (folder.steps(tmp_path), names(tmp_path)) == ([], ["5.damaged", "5.damaged-2"])
+        assert folder.set_aside(save(folder.step_path(run, 5), TREE)).name == expected
+    folder.prune(run, 1)
+    folder.clear_unfinished(run)
+    assert (folder.steps(run), names(run)) == ([], ["5.damaged", "5.damaged-2"])
+    assert open_checkpoint(run / "checkpoints" / "5.damaged").step == 7
     with pytest.raises(UserError, match="no finished checkpoint"):
-        open_checkpoint(tmp_path)
+        open_checkpoint(run)
+
+
+def test_a_checkpoint_in_a_bucket_that_lost_its_last_file_is_kept(bucket):
+    (save(folder.step_path(bucket, 5), TREE) / store.COMMIT_FILE).unlink()
+    folder.clear_unfinished(bucket)
+    assert names(store.as_path(bucket)) == ["5.damaged"]

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 import jaxlayout
-from jaxlayout.checkpoint import filesystem, folder
+from jaxlayout import store
+from jaxlayout.checkpoint import folder
 from jaxlayout.errors import UserError
 from tests import runs
 from tests.checkpoint.states import random, save
@@ -91,7 +92,7 @@ def test_a_killed_reshard_opens_as_nothing_and_can_be_run_again(disk, tmp_path, 
 
 
 def test_an_attempt_beside_a_folder_of_the_user_s_does_not_make_it_ours(disk):
-    filesystem.stage(disk / "new")
+    store.of(disk).stage(disk / "new")
     (disk / "new").mkdir()
     (disk / "new" / "notes.txt").write_text("mine")
     with pytest.raises(UserError, match="already exists"):

@@ -11,7 +11,7 @@ import pytest
 from orbax.checkpoint import v1
 
 import jaxlayout
-from jaxlayout.checkpoint import filesystem
+from jaxlayout import store
 from jaxlayout.checkpoint.huggingface.export import export
 from jaxlayout.config.compose import load_config
 from jaxlayout.errors import UserError
@@ -101,11 +101,8 @@ def test_a_step_up_from_a_link_leads_where_the_system_says(tmp_path):
 def test_what_is_an_address_and_what_is_a_folder():
     """Only names are worked out here. Nothing is opened."""
     for name in ("/gs/team/run", "/s3/run", "/az/run", "/hf/run", "/runs/a://b"):
-        assert filesystem.absolute(name) == Path(name) and filesystem.is_local(
-            filesystem.absolute(name) / "x"
-        )
-        assert filesystem.kvstore(filesystem.absolute(name))["driver"] == "file"
-    spec = filesystem.kvstore(filesystem.absolute("gs://bucket/a#b?c%41 é"), "w/")
-    assert (spec["bucket"], spec["path"]) == ("bucket", "a#b?c%41 é/w/")
-    with pytest.raises(UserError, match="no folder that jaxlayout can reach"):
-        filesystem.absolute("ftp://host/run")
+        assert store.absolute(name) == Path(name) and not store.of(name).is_remote
+    address = store.absolute("gs://bucket/a#b?c%41 é/") / "w"
+    assert (address.bucket_name, address.key) == ("bucket", "a#b?c%41 é/w")
+    with pytest.raises(UserError, match="nothing that jaxlayout can reach"):
+        store.absolute("ftp://host/run")

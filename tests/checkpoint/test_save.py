@@ -10,7 +10,8 @@ import orbax.checkpoint as ocp
 import pytest
 from orbax.checkpoint import v1
 
-from jaxlayout.checkpoint import boxes, filesystem, folder
+from jaxlayout import store
+from jaxlayout.checkpoint import boxes, folder
 from jaxlayout.checkpoint.format import seal
 from jaxlayout.checkpoint.format.reader import open_checkpoint
 from jaxlayout.checkpoint.format.writer import Writer
@@ -178,16 +179,16 @@ def test_a_checkpoint_is_never_overwritten(copy):
 
 def test_a_newer_format_is_refused_but_is_not_damage(copy):
     (copy / seal.RECORD_FILE).write_bytes(seal.encode({"format": seal.FORMAT_VERSION + 1}))
-    with pytest.raises(UserError, match="format 3.*Upgrade") as error:
+    with pytest.raises(UserError, match="format 4.*Upgrade") as error:
         open_checkpoint(copy)
     assert not isinstance(error.value, Damaged)
 
 
 def test_a_writer_whose_folder_was_cleared_publishes_nothing(tmp_path):
-    path = filesystem.absolute(tmp_path / "c")
-    first = filesystem.stage(path)
-    filesystem.stage(path)
-    filesystem.write_files(first, {"late": b"chunk"})
+    path = store.absolute(tmp_path / "c")
+    first = store.of(path).stage(path)
+    store.of(path).stage(path)
+    store.of(first).write_files(first, {"late": b"chunk"})
     with pytest.raises(FileNotFoundError):
-        filesystem.publish(first, path, b"")
+        store.of(first).publish(first, path, b"")
     assert not path.exists()

@@ -5,11 +5,12 @@ import threading
 import jax.numpy as jnp
 import pytest
 
-from jaxlayout.checkpoint import filesystem, folder
+from jaxlayout import store
+from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.format.writer import Writer
 from jaxlayout.checkpoint.tools.verify import verify
 from jaxlayout.errors import UserError
-from jaxlayout.run import folder_lock, reporters, run_folder
+from jaxlayout.run import folder_lock
 from jaxlayout.step.program import Program
 from tests import runs
 from tests.run import probes
@@ -77,7 +78,7 @@ def test_old_checkpoints_go_before_the_next_save(begun):
 
 def test_a_finished_run_completes_the_removals_that_a_kill_cut_short(begun):
     shutil.copytree(begun / "checkpoints" / "4", begun / "checkpoints" / "2")
-    (begun / "checkpoints" / f"1.0123abcd{filesystem.UNFINISHED}").mkdir()
+    (begun / "checkpoints" / f"1.0123abcd{store.UNFINISHED}").mkdir()
     (begun / ".jaxlayout.lock").touch()
     runs.run(begun, *RUN, "train.steps=4", "train.eval_batches=0", "checkpoint.keep=1")
     assert [path.name for path in (begun / "checkpoints").iterdir()] == ["4"]
@@ -164,24 +165,3 @@ def greedy_loss(model, batch, *, keys, train):
 def test_running_out_of_memory_points_to_plan(tmp_path):
     with pytest.raises(UserError, match="(?s)ran out of memory.*jaxlayout plan"):
         runs.run(tmp_path, "model.layers=1", "loss._target_=tests.run.test_faults.greedy_loss")
-
-
-def test_a_store_with_no_append_lock_or_rename(begun, monkeypatch, caplog, assert_undisturbed):
-    """A local folder stands in for it."""
-
-    class Remote:
-        is_local = staticmethod(lambda _: False)
-
-        def __getattr__(self, name):
-            return getattr(filesystem, name)
-
-    for module in (folder_lock, run_folder, reporters):
-        monkeypatch.setattr(module, "filesystem", Remote())
-    with pytest.raises(UserError, match="need a local disk"):
-        runs.run(begun, *RUN, "watch.profile.first=5")
-    logged = []
-    probes.hooks.update({step: lambda: logged.append(runs.metrics(begun)[-1]["step"]) for step in (6, 10)})
-    runs.run(begun, *RUN, TRACKED)
-    assert logged == [4, 8]  # Written with each checkpoint.
-    assert "A lock needs a local disk" in caplog.text
-    assert_undisturbed(begun)

@@ -1,7 +1,5 @@
 """A disk and a bucket do the same, call for call."""
 
-from pathlib import Path
-
 import pytest
 
 from jaxlayout import store
@@ -78,7 +76,3 @@ def test_one_holder_has_a_folder_at_a_time(place, monkeypatch):
     second.take()
     second.release()
     assert not folder.exists()
-
-
-def test_a_local_folder_named_like_a_bucket_is_local():
-    assert store.as_path("/gs/bucket/run") == Path("/gs/bucket/run") and not store.of("/gs/bucket").is_remote

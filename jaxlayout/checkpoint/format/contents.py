@@ -74,6 +74,8 @@ class Contents:
     """Whether paths begin with their item's name."""
     header: dict[str, Any] | None = None
     """Orbax's metadata on the checkpoint as a whole."""
+    packed: bool = False
+    """Whether the arrays lie in an OCDBT database, and not in a file for each chunk."""
     gaps_are_zeros: bool = False
     """Old versions of Orbax left out chunks of zeros, so there a lost chunk cannot be told from one."""
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from jaxlayout.checkpoint import filesystem
+from jaxlayout import store
 from jaxlayout.checkpoint.format.contents import Contents, Node, StoredArray
 from jaxlayout.config.parse import plain_axes
 from jaxlayout.errors import Damaged, UserError
@@ -56,7 +56,7 @@ def other_files(path: Path, items: Collection[str], below: str = "") -> Iterator
     for child in sorted((path / below).iterdir()) if "" not in items else ():
         name = f"{below}{child.name}"
         if not child.is_dir():
-            yield from [name] * (name not in (HEADER_FILE, filesystem.COMMIT_FILE))
+            yield from [name] * (name not in (HEADER_FILE, store.COMMIT_FILE))
         elif name not in items:
             yield from other_files(path, items, f"{name}/")
 
@@ -148,24 +148,31 @@ def _read_tree(path: Path, item: str, contents: Contents, stores: dict[str, ts.T
 
     gaps_are_zeros = not tree.get("store_array_data_equal_to_fill_value", False)
     contents.gaps_are_zeros |= gaps_are_zeros
-    base = filesystem.kvstore(folder)
+    files = store.of(folder)
+    base = files.kvstore(folder)
     if tree.get("use_ocdbt") or (tree.get("use_ocdbt") is None and (folder / _OCDBT_FILE).exists()):
         base = {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#index", "path": ""}
-    context = ts.Context({"cache_pool#index": {"total_bytes_limit": 32 << 20}})
+        contents.packed = True
+    context = ts.Context({"cache_pool#index": {"total_bytes_limit": 32 << 20}}, parent=files.context())
     spec = {"driver": "zarr3" if tree.get("use_zarr3") else "zarr", "fill_missing_data_reads": gaps_are_zeros}
     opening = {}
     for key, node in arrays.items():
-        with filesystem.reading(path, key):
+        with store.reading(path, key):
             located = spec | {"kvstore": base | {"path": f"{base['path']}{node.name}/"}}
-            opening[key] = ts.open(located, read=True, context=context)
+            opening[key] = ts.open(located, read=True, context=context, recheck_cached="open")
     impls, shardings = _key_impls(path, item), _shardings(path, item)
     for key, node in arrays.items():
-        if node.kind not in _ARRAY_KINDS and opening[key].exception():
-            raise UserError(f"{key} in {path} is a {node.kind}, which only its own handler can read.")
-        with filesystem.reading(path, key):
-            store = stores[key] = opening[key].result()
-        dtype, shape = store.dtype.numpy_dtype, tuple(store.shape)
-        chunk = tuple(size or 1 for size in store.chunk_layout.read_chunk.shape or ())
+        with store.reading(path, key):
+            try:
+                opened = stores[key] = files.wait(opening[key])
+            except ValueError:
+                if node.kind in _ARRAY_KINDS:
+                    raise
+                raise UserError(
+                    f"{key} in {path} is a {node.kind}, which only its own handler can read."
+                ) from None
+        dtype, shape = opened.dtype.numpy_dtype, tuple(opened.shape)
+        chunk = tuple(size or 1 for size in opened.chunk_layout.read_chunk.shape or ())
         mesh, axes = shardings.get(node.name, ({}, ()))
         array = StoredArray(key, node, shape, dtype.name, shape, dtype, chunk, mesh=mesh, spec=axes)
         if impl := impls.get(node.name):
@@ -259,7 +266,7 @@ def files(contents: Contents, device_ids: Sequence[int] | None) -> dict[str, byt
         arrays = [a for a in contents.arrays.values() if a.node.item == item and a.node.kind == JAX_ARRAY]
         documents[posixpath.join(item, TREE_FILE)] = {
             "tree_metadata": {str(tuple(map(str, node.keys))): _entry(node) for node in nodes},
-            "use_ocdbt": False,
+            "use_ocdbt": contents.packed,
             "use_zarr3": True,
             "store_array_data_equal_to_fill_value": True,
             "custom_metadata": custom_metadata,

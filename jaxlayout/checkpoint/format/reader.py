@@ -1,5 +1,6 @@
 """Finds a checkpoint, reads its metadata, and reads parts of its arrays, checking each chunk on the way."""
 
+import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,14 +10,15 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from jaxlayout.checkpoint import boxes, filesystem
+from jaxlayout import store
+from jaxlayout.checkpoint import boxes
 from jaxlayout.checkpoint.boxes import Box, Shape
-from jaxlayout.checkpoint.filesystem import PathLike
 from jaxlayout.checkpoint.folder import best_step
-from jaxlayout.checkpoint.format import orbax_metadata, seal
+from jaxlayout.checkpoint.format import chunks, orbax_metadata, packs, seal
 from jaxlayout.checkpoint.format.contents import Contents, StoredArray
 from jaxlayout.errors import Damaged, UserError
 from jaxlayout.layout.record import Layout
+from jaxlayout.store import PathLike
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Stored:
     stores: dict[str, ts.TensorStore] = field(repr=False)
     record: dict[str, Any] | None = field(repr=False)
     """None unless jaxlayout wrote these files, with checksums."""
+    databases: dict[str, ts.KvStore] = field(default_factory=dict, repr=False)
+    """Each item's, if jaxlayout packed its chunks."""
 
     @property
     def arrays(self) -> dict[str, StoredArray]:
@@ -43,7 +47,7 @@ class Stored:
 
 def open_checkpoint(path: PathLike) -> Stored:
     """Opens a checkpoint. Of a run folder or an Orbax manager's: the latest, `RUN@STEP` or `RUN@best`."""
-    folder = filesystem.absolute(path)
+    folder = store.absolute(path)
     try:
         folder = _locate(folder)
         return _open_sealed(folder) if seal.is_sealed(folder) else _open_foreign(folder)
@@ -59,7 +63,9 @@ def _step_in(name: str) -> int | None:
 def _whole_steps(folder: Path) -> dict[int, Path]:
     parent = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
     steps = {child: _step_in(child.name) for child in parent.iterdir() if child.is_dir()}
-    return {step: child for child, step in steps.items() if step is not None and filesystem.is_whole(child)}
+    return {
+        step: child for child, step in steps.items() if step is not None and store.of(child).is_whole(child)
+    }
 
 
 def _chosen(run: Path, choice: str) -> Path:
@@ -88,20 +94,27 @@ def _locate(folder: Path) -> Path:
             return whole[max(whole)]
         if parent != folder or folder.name == "checkpoints":
             raise UserError(f"{parent} holds no finished checkpoint yet.")
-    if not filesystem.is_whole(folder):
+    if not store.of(folder).is_whole(folder):
         raise UserError(f"{folder} is unfinished: its writer is still at work, or was stopped.")
     return folder
 
 
 def _open_sealed(folder: Path) -> Stored:
-    record = seal.read_record(folder)
+    record, files = seal.read_record(folder)
     contents, stores = orbax_metadata.read(folder, record["items"], record["prefixed"])
     arrays = contents.arrays
     for path, key in record["custom_keys"].items():
         shape, dtype = tuple(key["shape"]), key["dtype"]
         arrays[path] = replace(arrays[path], shape=shape, dtype=dtype, key_impl=key["impl"], custom_key=True)
     layout = None if record["foreign"] else Layout.from_stored(record["layout"])
-    return Stored(folder, record["step"], record["run"], layout, contents, stores, record)
+    packed = contents.items if contents.packed else ()
+    databases = {item: packs.opened(folder / item, _below(item, files)) for item in packed}
+    return Stored(folder, record["step"], record["run"], layout, contents, stores, record, databases)
+
+
+def _below(item: str, files: dict[str, bytes]) -> dict[str, bytes]:
+    prefix = posixpath.join(item, "")
+    return {name.removeprefix(prefix): content for name, content in files.items() if name.startswith(prefix)}
 
 
 def _open_foreign(folder: Path) -> Stored:
@@ -123,7 +136,7 @@ class Reader:
     def __init__(self, stored: Stored) -> None:
         self.stored = stored
         self._checksums = seal.read_chunk_checksums(stored.path, stored.record) if stored.record else None
-        self._files = ts.KvStore.open(filesystem.kvstore(stored.path)).result()
+        self._store = store.of(stored.path)
 
     def read(self, path: str, box: Box | None = None) -> np.ndarray:
         """A box of the stored data, or all of it. A key comes as its raw data."""
@@ -145,15 +158,29 @@ class Reader:
             destination[...] = data[boxes.index(piece, hull)]
 
     def read_piece(self, path: str, position: Shape, piece: Box, destination: np.ndarray) -> None:
-        array, checkpoint = self.stored.arrays[path], self.stored.path
-        file = seal.chunk_file(array.node.folder, position)
-        what = f"{path} (chunk {list(position)})" if self._checksums is None else f"{path} (file {file})"
-        with filesystem.reading(checkpoint, what):
-            if self._checksums is not None:
-                at = 8 * boxes.ordinal(position, boxes.grid(array.data_shape, array.chunk))
-                found = seal.chunk_checksum(self._files, file)
-                if found != self._checksums[path][at : at + 8]:
-                    problem = "is missing" if found is None else "does not match its checksum"
-                    raise Damaged(checkpoint, f"{what} {problem}")
-            source = self.stored.stores[path][boxes.index(piece)].translate_to[0]
-            ts.array(destination, copy=False, write=True).write(source).result()
+        if self._checksums is None:
+            with store.reading(self.stored.path, f"{path} (chunk {list(position)})"):
+                source = self.stored.stores[path][boxes.index(piece)].translate_to[0]
+                self._store.wait(ts.array(destination, copy=False, write=True).write(source).commit)
+            return
+        array = self.stored.arrays[path]
+        cell = tuple((i * size, (i + 1) * size) for i, size in zip(position, array.chunk, strict=True))
+        destination[...] = self._checked(array, position, self._checksums[path])[boxes.index(piece, cell)]
+
+    def _checked(self, array: StoredArray, position: Shape, checksums: str) -> np.ndarray:
+        name, database = chunks.name(array, position), self.stored.databases.get(array.node.item)
+        file = posixpath.join(array.node.item, name)
+        what = f"{array.path} ({f'file {file}' if database is None else f'chunk {list(position)}'})"
+        with store.reading(self.stored.path, what):
+            try:
+                if database is None:
+                    content = self._store.read(self.stored.path / file)
+                else:
+                    content = self._store.wait(database.read(name)).value
+            except (FileNotFoundError, NotADirectoryError):
+                raise Damaged(self.stored.path, f"{what} is missing") from None
+        at = 8 * boxes.ordinal(position, boxes.grid(array.data_shape, array.chunk))
+        values = chunks.decode(array, content, bytes.fromhex(checksums[at : at + 8]))
+        if values is None:
+            raise Damaged(self.stored.path, f"{what} does not match its checksum")
+        return values

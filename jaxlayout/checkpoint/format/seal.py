@@ -1,7 +1,7 @@
 """The two files that jaxlayout adds to an Orbax checkpoint, and the chain of checksums through them.
 
 The record checks itself, and holds a SHA-256 of every file but the chunks. Each chunk ends in its own
-CRC-32C, which TensorStore checks. The chunk list repeats those, so a sound but misplaced chunk fails too.
+CRC-32C. The chunk list repeats those, so a sound but misplaced chunk fails too.
 """
 
 import hashlib
@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxlayout.checkpoint import filesystem
+from jaxlayout import store
 from jaxlayout.errors import Damaged, UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORD_FILE = "_jaxlayout.json"
 CHUNKS_FILE = "_jaxlayout_chunks.json"
 COMMIT_TEXT = b"Committed by jaxlayout.\n"
@@ -29,9 +29,8 @@ def digest(content: bytes) -> str:
 
 def file_digest(path: Path) -> str:
     checksum = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            checksum.update(block)
+    for block in store.of(path).blocks(path):
+        checksum.update(block)
     return checksum.hexdigest()
 
 
@@ -44,12 +43,12 @@ def is_sealed(path: Path) -> bool:
     """Any of three files says so, since a checkpoint that lost its record must not pass for a foreign one."""
     if (path / RECORD_FILE).exists() or (path / CHUNKS_FILE).exists():
         return True
-    return filesystem.read_files(path, [filesystem.COMMIT_FILE])[filesystem.COMMIT_FILE] == COMMIT_TEXT
+    return _read_files(path, [store.COMMIT_FILE])[store.COMMIT_FILE] == COMMIT_TEXT
 
 
-def read_record(path: Path) -> dict[str, Any]:
-    """The record, once it and all the metadata files have passed their checksums."""
-    content = filesystem.read_files(path, [RECORD_FILE])[RECORD_FILE]
+def read_record(path: Path) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """The record and the metadata files, once all have passed their checksums."""
+    content = _read_files(path, [RECORD_FILE])[RECORD_FILE]
     if content is None:
         raise Damaged(path, f"{RECORD_FILE} is missing")
     body = content[_BODY_START:-1]
@@ -61,14 +60,19 @@ def read_record(path: Path) -> dict[str, Any]:
             f"{path} is in checkpoint format {record['format']}, and this jaxlayout reads formats up to "
             f"{FORMAT_VERSION}. Upgrade jaxlayout."
         )
-    files = filesystem.read_files(path, list(record["metadata"]))
-    _compare(path, record["metadata"], {name: digest(c) for name, c in files.items() if c is not None})
-    return record
+    files = {name: c for name, c in _read_files(path, list(record["metadata"])).items() if c is not None}
+    _compare(path, record["metadata"], {name: digest(content) for name, content in files.items()})
+    return record, files
+
+
+def _read_files(path: Path, names: list[str]) -> dict[str, bytes | None]:
+    with store.reading(path, "its metadata"):
+        return store.of(path).read_files(path, names)
 
 
 def read_chunk_checksums(path: Path, record: Mapping[str, Any]) -> dict[str, str]:
     """For each array, eight hex digits a chunk. Checks the files that grow with the data on the way."""
-    with filesystem.reading(path, "its checksums"):
+    with store.reading(path, "its checksums"):
         found = {name: file_digest(path / name) for name in record["bulk"] if (path / name).exists()}
         _compare(path, record["bulk"], found)
         return json.loads((path / CHUNKS_FILE).read_bytes())
@@ -81,13 +85,3 @@ def _compare(path: Path, expected: Mapping[str, str], found: Mapping[str, str]) 
         if found.get(name) != checksum
     ]:
         raise Damaged(path, *problems)
-
-
-def chunk_file(folder: str, position: tuple[int, ...]) -> str:
-    return f"{folder}/" + ".".join(["c", *map(str, position)])
-
-
-def chunk_checksum(files: Any, name: str) -> str | None:
-    """The CRC-32C at the end of a chunk's file, or None if there is no such file."""
-    result = files.read(name, byte_range=slice(-4, None)).result()
-    return result.value.hex() if result.state == "value" else None

@@ -1,26 +1,26 @@
 """Writes a checkpoint: zarr 3 arrays with a CRC-32C in each chunk, then Orbax's metadata and the seal."""
 
-import contextlib
 import json
 import math
-import os
-import shutil
+import posixpath
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorstore as ts
 
-from jaxlayout.checkpoint import boxes, filesystem
-from jaxlayout.checkpoint.boxes import Box, Shape
-from jaxlayout.checkpoint.format import orbax_metadata, seal
-from jaxlayout.checkpoint.format.contents import Contents, Node, StoredArray
+from jaxlayout import store
+from jaxlayout.checkpoint import boxes
+from jaxlayout.checkpoint.boxes import Shape
+from jaxlayout.checkpoint.format import chunks, orbax_metadata, packs, seal
+from jaxlayout.checkpoint.format.contents import Contents, Node
 from jaxlayout.errors import UserError
 
-Checksums = dict[str, dict[int, str]]
-"""For each array, the checksum of each chunk by its number."""
-_zarr_files: dict[tuple[str, Shape, Shape], bytes] = {}
+Receipt = dict[str, Any]
+"""What one process wrote, as JSON: its chunks' checksums, and the indexes of its packs."""
+_MOST_SMALL_FILES, _SMALL_BYTES = 512, 1 << 20
 
 
 def check_tree(tree: Any) -> None:
@@ -40,96 +40,74 @@ def check_names(nodes: dict[str, Node]) -> None:
             raise UserError(f"The name {node.name!r} is over 255 bytes, too long for a folder. Shorten it.")
 
 
-def _zarr_json(array: StoredArray, store: ts.TensorStore) -> bytes:
-    # TensorStore's to_json leaks its result, which would add up over a long run's saves.
-    kind = array.data_dtype.name, tuple(array.data_shape), tuple(array.chunk)
-    if kind not in _zarr_files:
-        _zarr_files[kind] = json.dumps(store.spec().to_json()["metadata"] | {"zarr_format": 3}).encode()
-    return _zarr_files[kind]
+def _is_crumbs(contents: Contents) -> bool:
+    count = sum(math.prod(boxes.grid(array.data_shape, array.chunk)) for array in contents.arrays.values())
+    return count > max(
+        _MOST_SMALL_FILES, sum(array.nbytes for array in contents.arrays.values()) / _SMALL_BYTES
+    )
 
 
-class Writer:
-    """Fills a staging folder. Threads and processes may write different chunks side by side."""
+class Writer(AbstractContextManager):
+    """Fills a staging folder. Threads and processes may write different chunks side by side.
 
-    def __init__(self, staging: Path, contents: Contents) -> None:
-        self.staging, self.contents = staging, contents
-        self.checksums: Checksums = {path: {} for path in contents.arrays}
-        context = ts.Context({"file_io_concurrency": {"limit": 32}})
-        self._files = ts.KvStore.open(filesystem.kvstore(staging), context=context).result()
-        self._stores = {
-            path: ts.open(self._spec(array), open=True, assume_metadata=True, context=context).result()
-            for path, array in contents.arrays.items()
-        }
+    In a bucket, chunks are packed. On a disk each is a file, unless they are many and small and no later
+    checkpoint will be `sharing` them. `uploads` packs may be on their way at once.
+    """
 
-    def _spec(self, array: StoredArray) -> dict[str, Any]:
-        return {
-            "driver": "zarr3",
-            "kvstore": filesystem.kvstore(self.staging, f"{array.node.folder}/"),
-            "dtype": array.data_dtype.name,
-            "store_data_equal_to_fill_value": True,
-            "metadata": {
-                "shape": array.data_shape,
-                "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": array.chunk}},
-                "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-                "codecs": [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}],
-            },
-        }
+    def __init__(self, staging: Path, contents: Contents, uploads: int, sharing: bool = False) -> None:
+        self.staging, self._store = staging, store.of(staging)
+        packed = self._store.is_remote or (_is_crumbs(contents) and not sharing)
+        self.contents = replace(contents, packed=packed)
+        self._packers = {item: packs.Packer(staging / item, uploads) for item in contents.items if packed}
+        self._checksums: dict[str, dict[int, str]] = {path: {} for path in contents.arrays}
+        self._descriptions = {path: chunks.description(array) for path, array in contents.arrays.items()}
 
-    def write_chunk(
-        self, path: str, position: Shape, box: Box, data: np.ndarray, twin: Path | None = None
-    ) -> None:
-        """`twin` is a local checkpoint that may have the very same chunk, whose file is then shared."""
+    def write_chunk(self, path: str, position: Shape, data: np.ndarray, twin: Path | None = None) -> None:
+        """`twin` is a checkpoint that may have the very same chunk, whose file is then shared."""
         array = self.contents.arrays[path]
-        store = self._stores[path][boxes.index(box)]
-        file = seal.chunk_file(array.node.folder, position)
-        if not (twin and self._linked(twin / file, self.staging / file, store, data)):
-            store.write(data, can_reference_source_data_indefinitely=True).result()
-        checksum = seal.chunk_checksum(self._files, file)
-        if checksum is None:
-            raise FileNotFoundError(f"a chunk of {path} vanished while it was written")
-        self.checksums[path][boxes.ordinal(position, boxes.grid(array.data_shape, array.chunk))] = checksum
-
-    @staticmethod
-    def _linked(old: Path, new: Path, store: ts.TensorStore, data: np.ndarray) -> bool:
-        """The link is read back, so a file that differs or is damaged is never handed on."""
-        try:
-            new.parent.mkdir(parents=True, exist_ok=True)
-            os.link(old, new)
-        except OSError:
-            return False
-        with contextlib.suppress(ValueError):
-            if store.read().result().tobytes() == data.tobytes():
-                filesystem.sync(new.parent)
-                return True
-        new.unlink()
-        return False
+        name, item = chunks.name(array, position), array.node.item
+        content, checksum = chunks.encode(array, data)
+        if self.contents.packed:
+            self._packers[item].add(name, b"".join([content, checksum]))
+        else:
+            self._store.write(self.staging / item / name, [content, checksum], twin and twin / item / name)
+        number = boxes.ordinal(position, boxes.grid(array.data_shape, array.chunk))
+        self._checksums[path][number] = checksum.hex()
 
     def copy_file(self, source: Path, name: str) -> str:
         """Carries over a file that belongs to no tree, and returns its checksum."""
-        (self.staging / name).parent.mkdir(parents=True, exist_ok=True)
-        with (source / name).open("rb") as old, (self.staging / name).open("wb") as new:
-            shutil.copyfileobj(old, new)
+        self._store.write(self.staging / name, store.of(source).blocks(source / name))
         return seal.file_digest(source / name)
+
+    def finish(self) -> Receipt:
+        """Returns once this process's chunks are stored."""
+        indexes = {item: packer.finish() for item, packer in self._packers.items()}
+        return {"checksums": {path: c for path, c in self._checksums.items() if c}, "indexes": indexes}
+
+    def __exit__(self, *_: object) -> None:
+        for packer in self._packers.values():
+            packer.settle()
 
     def commit(
         self,
         path: Path,
+        receipts: Sequence[Receipt],
         record: Mapping[str, Any],
         device_ids: Sequence[int] | None,
         copied: Mapping[str, str],
     ) -> None:
-        """Writes the metadata and publishes the folder as `path`. `checksums` must cover every chunk."""
-        files = orbax_metadata.files(self.contents, device_ids)
-        files |= {f"{item}/{filesystem.COMMIT_FILE}": b"" for item in self.contents.items if item}
-        chunks, custom_keys = {}, {}
+        """Writes the metadata and publishes the folder as `path`. The receipts must cover every chunk."""
+        files = orbax_metadata.files(self.contents, device_ids) | self._array_files(receipts)
+        files |= {f"{item}/{store.COMMIT_FILE}": b"" for item in self.contents.items if item}
+        checksums, custom_keys = {}, {}
         for name, array in self.contents.arrays.items():
-            files[f"{array.node.folder}/zarr.json"] = _zarr_json(array, self._stores[name])
+            found = {int(n): c for receipt in receipts for n, c in receipt["checksums"].get(name, {}).items()}
             count = math.prod(boxes.grid(array.data_shape, array.chunk))
-            chunks[name] = "".join(self.checksums[name][number] for number in range(count))
+            checksums[name] = "".join(found[number] for number in range(count))
             if array.custom_key:
                 custom_keys[name] = {"impl": array.key_impl, "dtype": array.dtype, "shape": array.shape}
-        chunk_list = json.dumps(chunks).encode()
-        covered = files | {filesystem.COMMIT_FILE: seal.COMMIT_TEXT}
+        chunk_list = json.dumps(checksums).encode()
+        covered = files | {store.COMMIT_FILE: seal.COMMIT_TEXT}
         described = {
             "items": list(self.contents.items),
             "prefixed": self.contents.prefixed,
@@ -138,5 +116,17 @@ class Writer:
             "bulk": {seal.CHUNKS_FILE: seal.digest(chunk_list), **copied},
         }
         files |= {seal.CHUNKS_FILE: chunk_list, seal.RECORD_FILE: seal.encode({**record, **described})}
-        filesystem.write_files(self.staging, files)
-        filesystem.publish(self.staging, path, seal.COMMIT_TEXT)
+        self._store.write_files(self.staging, files)
+        self._store.publish(self.staging, path, seal.COMMIT_TEXT)
+
+    def _array_files(self, receipts: Sequence[Receipt]) -> dict[str, bytes]:
+        """Each array's zarr.json, or an index that holds them and says where the chunks are."""
+        files: dict[str, bytes] = {}
+        for item in self.contents.items:
+            arrays = (array for array in self.contents.arrays.values() if array.node.item == item)
+            own = {f"{array.node.name}/zarr.json": self._descriptions[array.path] for array in arrays}
+            if self.contents.packed and own:
+                indexes = {name: c for receipt in receipts for name, c in receipt["indexes"][item].items()}
+                own = packs.index_files(self.staging / item, indexes, own)
+            files |= {posixpath.join(item, name): content for name, content in own.items()}
+        return files

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlayout.checkpoint import filesystem
+from jaxlayout import store
 from jaxlayout.checkpoint.format.reader import Reader, Stored, open_checkpoint
 from jaxlayout.checkpoint.huggingface import peft
 from jaxlayout.checkpoint.huggingface.tokenizer import write_tokenizer
@@ -29,9 +29,7 @@ _GENERATION_FILE = "generation_config.json"
 _Tensors = dict[str, list[Link]]
 
 
-def export(
-    checkpoint: filesystem.PathLike, destination: filesystem.PathLike, adapter: bool = False
-) -> Stored:
+def export(checkpoint: store.PathLike, destination: store.PathLike, adapter: bool = False) -> Stored:
     """`destination` appears whole or not at all. Returns the checkpoint that was read."""
     stored = open_checkpoint(checkpoint)
     architecture = _architecture(stored)
@@ -46,26 +44,25 @@ def export(
         raise UserError(str(error)) from None
     if config.get("max_position_embeddings", 0) is None:
         config["max_position_embeddings"] = _trained_length(stored, architecture)
-    if not filesystem.is_local(destination):
-        raise UserError(f"export writes to a local folder, not {destination}. Copy it afterwards.")
 
-    folder, reader = filesystem.absolute(destination), TrainedReader(stored)
+    folder, reader = store.absolute(destination), TrainedReader(stored)
     adapters = peft.adapter(reader, links(architecture), architecture) if adapter else None
-    with filesystem.writing(folder):
-        if folder.is_dir() and not any(folder.iterdir()):
+    with store.writing(folder):
+        if not store.is_address(folder) and folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
-        staging = filesystem.stage(folder)
+        staging = store.of(folder).stage(folder)
         try:
-            _write_settings(Path(staging), config, stored.run)
-            if adapters:
-                _write_adapter(Path(staging), reader, *adapters)
-            else:
-                _write_weights(Path(staging), reader, links(architecture), dtype)
-            filesystem.publish(staging, folder, b"")
+            with store.of(staging).mirror(staging) as mirror:
+                _write_settings(mirror.local, config, stored.run)
+                if adapters:
+                    _write_adapter(mirror.local, reader, *adapters)
+                else:
+                    _write_weights(mirror, reader, links(architecture), dtype)
+            store.of(staging).publish(staging, folder, b"")
         except BaseException:
-            filesystem.abandon(staging)
+            store.of(staging).abandon(staging)
             raise
-        (folder / filesystem.COMMIT_FILE).unlink()
+        (folder / store.COMMIT_FILE).unlink()
     return stored
 
 
@@ -154,7 +151,7 @@ def _generation_config(source: str) -> dict[str, Any]:
         return {}
 
 
-def _write_weights(folder: Path, reader: Reader, parts: list[Link], dtype: np.dtype) -> None:
+def _write_weights(mirror: store.Mirror, reader: Reader, parts: list[Link], dtype: np.dtype) -> None:
     tensors: _Tensors = defaultdict(list)
     for link in parts:
         tensors[link.tensor].append(link)
@@ -162,14 +159,15 @@ def _write_weights(folder: Path, reader: Reader, parts: list[Link], dtype: np.dt
     files = list(_fill_files(sizes))
     placed: dict[str, str] = {}
     for number, names in enumerate(files, 1):
-        file = folder / (
+        file = mirror.local / (
             f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else SINGLE_FILE
         )
         _save({name: _tensor(reader, tensors[name], dtype) for name in names}, file)
+        mirror.hand_over(file)
         placed |= dict.fromkeys(names, file.name)
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": placed}
-        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
+        (mirror.local / INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _write_adapter(

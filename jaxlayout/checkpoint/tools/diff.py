@@ -9,13 +9,13 @@ import numpy as np
 
 from jaxlayout.checkpoint import boxes, streaming
 from jaxlayout.checkpoint.boxes import Box
-from jaxlayout.checkpoint.filesystem import PathLike
 from jaxlayout.checkpoint.format.reader import Reader, Stored, open_checkpoint
 from jaxlayout.checkpoint.streaming import DEFAULT_MEMORY, plan_blocks
 from jaxlayout.errors import UserError
 from jaxlayout.layout.folding import natural_order
 from jaxlayout.layout.patterns import select
 from jaxlayout.progress import progress
+from jaxlayout.store import PathLike
 
 _AT_ONCE = 1 << 18  # Values; their float64 temporaries stay small.
 _Tolerance = tuple[float, float] | None

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from jaxlayout.checkpoint.filesystem import PathLike
 from jaxlayout.checkpoint.format.contents import StoredArray
 from jaxlayout.checkpoint.format.reader import Stored, open_checkpoint
 from jaxlayout.layout.record import Layout, Placement, as_spec, ways
+from jaxlayout.store import PathLike
 
 
 def inspect(checkpoint: PathLike) -> dict[str, Any]:

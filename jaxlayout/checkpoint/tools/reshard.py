@@ -3,7 +3,6 @@
 import copy
 import math
 import os
-import shutil
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import fields, replace
 from functools import partial
@@ -12,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxlayout.checkpoint import boxes, filesystem, streaming
+from jaxlayout import store
+from jaxlayout.checkpoint import boxes, streaming
 from jaxlayout.checkpoint.boxes import Box, Shape
-from jaxlayout.checkpoint.filesystem import PathLike
 from jaxlayout.checkpoint.format import orbax_metadata, seal
 from jaxlayout.checkpoint.format.contents import Contents, Node, StoredArray
 from jaxlayout.checkpoint.format.reader import Reader, Stored, open_checkpoint
@@ -29,8 +28,10 @@ from jaxlayout.layout.record import Layout, Leaf, Placement
 from jaxlayout.layout.resolver import ancestors, resolve
 from jaxlayout.progress import progress
 from jaxlayout.sizes import format_bytes, parse_bytes
+from jaxlayout.store import PathLike
 
 _WRITES_A_BLOCK = 3
+_UPLOADS = 2
 _SPARE_BYTES = 128 << 20
 """What blocks may take of the 512 MiB that the promise allows beyond the budget."""
 _FLOATS = ("float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
@@ -51,10 +52,10 @@ def reshard(
     `only` keeps the stored paths that its patterns select, `dtype` casts floating arrays, and `member` takes
     one model out of an ensemble. The process needs at most `memory` plus 512 MiB.
     """
-    budget, target = parse_bytes(memory), filesystem.absolute(destination)
+    budget, target = parse_bytes(memory), store.absolute(destination)
     only = [only] if isinstance(only, str) else only
     stored = open_checkpoint(source)
-    _check_destination(target, [filesystem.absolute(source), stored.path])
+    _check_destination(target, [store.absolute(source), stored.path])
     overrides = [overrides] if isinstance(overrides, str) else overrides
     contents, record = _relayout(stored, overrides, dtype, only, member)
     contents, others = _other_files(stored, contents, only)
@@ -66,17 +67,18 @@ def reshard(
     reader = Reader(stored)
     devices = math.prod(record["layout"]["mesh"].values())
 
-    with filesystem.writing(target):
-        staging = filesystem.stage(target)
+    with store.writing(target):
+        staging = store.of(target).stage(target)
         try:
-            copier = _Copier(reader, Writer(staging, contents), member)
-            with progress("Resharding", total) as advance:
+            with Writer(staging, contents, _UPLOADS) as writer, progress("Resharding", total) as advance:
+                copier = _Copier(reader, writer, member)
                 for count in streaming.run(copier.jobs(plans), budget, threads=3):
                     advance(count)
-            copied = {name: copier.writer.copy_file(stored.path, name) for name in others}
-            copier.writer.commit(target, record, range(devices) if devices <= 64 else None, copied)
+                copied = {name: writer.copy_file(stored.path, name) for name in others}
+                receipt = writer.finish()
+            writer.commit(target, [receipt], record, range(devices) if devices <= 64 else None, copied)
         except BaseException:
-            filesystem.abandon(staging)
+            store.of(staging).abandon(staging)
             raise
     if copier.overflowed:
         paths = ", ".join(sorted(copier.overflowed))
@@ -85,29 +87,26 @@ def reshard(
 
 def _check_destination(target: Path, sources: Sequence[Path]) -> None:
     def real(path: Path) -> str:
-        return os.path.realpath(path) if filesystem.is_local(path) else str(path)
+        return str(path) if store.is_address(path) else os.path.realpath(path)
 
-    with filesystem.writing(target):
-        filesystem.refuse_if_taken(target)
-    if filesystem.UNFINISHED in target.name:
-        raise UserError(
-            f"A name with {filesystem.UNFINISHED} in it marks an unfinished folder. Choose another."
-        )
+    with store.writing(target):
+        store.of(target).refuse_if_taken(target)
+    if store.UNFINISHED in target.name:
+        raise UserError(f"A name with {store.UNFINISHED} in it marks an unfinished folder. Choose another.")
     for source in sources:
         if real(target).startswith(f"{real(source).rstrip('/')}/"):
             raise UserError(f"{target} lies inside the source, {source}. Choose a folder outside it.")
 
 
 def _check_space(target: Path, needed: int) -> None:
-    if filesystem.is_local(target):
-        with filesystem.writing(target):
-            filesystem.clear_attempts(target)
-            free = shutil.disk_usage(next(parent for parent in target.parents if parent.exists())).free
-        if free < needed:
-            raise UserError(
-                f"{target} needs {format_bytes(needed)}, and its disk has {format_bytes(free)} free. "
-                "Free some space, or write less with --only or --dtype."
-            )
+    with store.writing(target):
+        store.of(target).clear_attempts(target)
+        free = store.of(target).free_bytes(target)
+    if free < needed:
+        raise UserError(
+            f"{target} needs {format_bytes(needed)}, and its disk has {format_bytes(int(free))} free. "
+            "Free some space, or write less with --only or --dtype."
+        )
 
 
 def _other_files(stored: Stored, contents: Contents, only: Sequence[str]) -> tuple[Contents, list[str]]:
@@ -163,19 +162,19 @@ class _Copier:
         else:
             data = self.reader.read(array.path, ((self.member, self.member + 1), *block))[0, ...]
         writes = (
-            (0, partial(self._write, array, position, piece, data[boxes.index(piece, block)]))
+            (0, partial(self._write, array, position, data[boxes.index(piece, block)]))
             for position, piece in boxes.pieces(block, array.chunk)
         )
         streaming.run_all(writes, 0, _WRITES_A_BLOCK)
         return data.size * array.data_dtype.itemsize
 
-    def _write(self, array: StoredArray, position: Shape, piece: Box, data: np.ndarray) -> None:
+    def _write(self, array: StoredArray, position: Shape, data: np.ndarray) -> None:
         if data.dtype != array.data_dtype:
             with np.errstate(all="ignore"):
                 data, exact = data.astype(array.data_dtype), data
                 if (np.isfinite(exact) & ~np.isfinite(data)).any():
                     self.overflowed.add(array.path)
-        self.writer.write_chunk(array.path, position, piece, data)
+        self.writer.write_chunk(array.path, position, data)
 
 
 def _relayout(

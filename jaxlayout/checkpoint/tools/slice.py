@@ -12,11 +12,11 @@ import numpy as np
 
 from jaxlayout.checkpoint import streaming
 from jaxlayout.checkpoint.boxes import Shape
-from jaxlayout.checkpoint.filesystem import PathLike
 from jaxlayout.checkpoint.format.contents import StoredArray
 from jaxlayout.checkpoint.format.reader import Reader, Stored, open_checkpoint
 from jaxlayout.checkpoint.streaming import DEFAULT_MEMORY
 from jaxlayout.errors import UserError, nearest
+from jaxlayout.store import PathLike
 
 _MOST_CHARACTERS = 100_000
 _ALLOWED = "Use integers, slices, `...`, None and lists of integers, as in [0, ::2, [1, 3]]."

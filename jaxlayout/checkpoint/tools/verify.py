@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 from functools import partial
 
-from jaxlayout.checkpoint import boxes, filesystem, streaming
+from jaxlayout import store
+from jaxlayout.checkpoint import boxes, streaming
 from jaxlayout.checkpoint.boxes import Box
-from jaxlayout.checkpoint.filesystem import PathLike
 from jaxlayout.checkpoint.format import orbax_metadata, seal
 from jaxlayout.checkpoint.format.contents import StoredArray
 from jaxlayout.checkpoint.format.reader import Reader, Stored, open_checkpoint
 from jaxlayout.checkpoint.streaming import DEFAULT_MEMORY
 from jaxlayout.errors import Damaged
 from jaxlayout.progress import progress
+from jaxlayout.store import PathLike
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def verify(checkpoint: PathLike) -> Verdict:
 def _read_other_files(stored: Stored) -> None:
     orbax_metadata.check_json_items(stored.path, stored.contents.header)
     for name in orbax_metadata.other_files(stored.path, stored.contents.items):
-        with filesystem.reading(stored.path, name):
+        with store.reading(stored.path, name):
             seal.file_digest(stored.path / name)
 
 

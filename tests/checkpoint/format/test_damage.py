@@ -4,7 +4,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from jaxlayout.checkpoint import filesystem
+from jaxlayout import store
 from jaxlayout.checkpoint.format.reader import open_checkpoint
 from jaxlayout.checkpoint.restore import restore
 from jaxlayout.checkpoint.tools.reshard import reshard
@@ -84,6 +84,6 @@ def test_a_file_that_cannot_be_opened_is_not_damage(copy):
     with pytest.raises(UserError, match="Cannot read prng/params") as error:
         verify(copy)
     assert not isinstance(error.value, Damaged)
-    with pytest.raises(UserError) as error, filesystem.reading(copy, "x"):
+    with pytest.raises(UserError) as error, store.reading(copy, "x"):
         raise ValueError("UNAVAILABLE: connection reset")
     assert not isinstance(error.value, Damaged)
