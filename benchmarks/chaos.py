@@ -1,25 +1,27 @@
 """Kills a run at random moments, changing its mesh and its number of processes, and compares the result.
 
 python -m benchmarks.chaos --kills 50
+unshare -rn python -m benchmarks.chaos --kills 50 --bucket
 """
 
 import argparse
 import collections
 import contextlib
 import json
+import os
 import random
 import signal
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import orbax.checkpoint as ocp
 
+from jaxlayout import store
 from jaxlayout.checkpoint import folder
 from jaxlayout.checkpoint.tools.verify import verify
 from jaxlayout.layout.paths import flatten
-from jaxlayout.store import UNFINISHED
+from tests import buckets
 from tests.cluster.launch import TRAIN, Job
 
 TOLERANCE = 1e-5
@@ -76,7 +78,9 @@ def latest(run_dir):
 
 def under_way(run_dir):
     """What the unfinished folders among the checkpoints show to be going on."""
-    steps = [int(path.name.partition(".")[0]) for path in run_dir.glob(f"checkpoints/*{UNFINISHED}")]
+    children = (run_dir / "checkpoints").iterdir() if (run_dir / "checkpoints").exists() else ()
+    unfinished = (path for path in children if path.name[0].isdigit() and not store.of(path).is_whole(path))
+    steps = [int(path.name.partition(".")[0]) for path in unfinished]
     return {"saving" if step > latest(run_dir) else "removing" for step in steps}
 
 
@@ -121,7 +125,11 @@ def final_state(run_dir):
     import jax
 
     path = folder.step_path(run_dir, latest(run_dir))
-    with contextlib.closing(ocp.PyTreeCheckpointer()) as reader:
+    with (
+        store.of(path).mirror(path, fetch=True) as mirror,  # Orbax opens no s3:// address.
+        contextlib.closing(ocp.PyTreeCheckpointer()) as reader,
+    ):
+        path = mirror.local
         shapes = reader.metadata(path).item_metadata.tree
         wanted = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), shapes)
         return flatten(reader.restore(path, restore_args=wanted))
@@ -169,9 +177,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--bucket", action="store_true", help="in SeaweedFS, on loopback")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as root:
-        result = chaos(Path(root), options.kills, options.seed)
+    with contextlib.ExitStack() as stack:
+        if options.bucket:
+            os.environ.update(stack.enter_context(buckets.server()))
+        root = "s3://tests/chaos" if options.bucket else stack.enter_context(tempfile.TemporaryDirectory())
+        result = chaos(store.as_path(root), options.kills, options.seed)
     print(json.dumps(result))
     return 0 if max(result["loss"], result["state"]) <= TOLERANCE else 1
 

@@ -23,6 +23,7 @@ from unittest import mock
 import pytest
 
 from jaxlayout import store
+from tests.proxy import Proxy
 
 KEYS = {"AWS_ACCESS_KEY_ID": "dummy-key", "AWS_SECRET_ACCESS_KEY": "dummy-secret"}
 NO_SERVER = "needs SeaweedFS's `weed` on PATH: micromamba create -p DIR -c conda-forge seaweedfs"
@@ -62,12 +63,8 @@ def server():
     with tempfile.TemporaryDirectory() as folder, open(log := Path(folder, "log"), "w") as output:
         command = ["weed", "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
         command += [f"-master.port={master}", f"-volume.port={volume}", f"-filer.port={filer}"]
-        command += [
-            f"-s3.port={s3}",
-            "-s3.port.iceberg=0",
-            "-volume.max=64",
-            "-master.volumeSizeLimitMB=1024",
-        ]
+        command += [f"-s3.port={s3}", "-s3.port.iceberg=0", "-volume.max=64"]
+        command += ["-master.volumeSizeLimitMB=1024"]
         process = subprocess.Popen(command, env=os.environ | KEYS, cwd=folder, stdout=output, stderr=output)
         try:
             deadline = time.monotonic() + 180
@@ -81,7 +78,8 @@ def server():
                 "no_proxy": "*",
             }
             with mock.patch.dict(os.environ, environment):
-                store.as_path("s3://tests/up").write_text("It holds writes for its first 15 s.")
+                for _ in range(2):  # It holds the second write until it has been up for 15 s.
+                    store.as_path("s3://tests/up").write_text("up")
             yield environment
         finally:
             process.kill()
@@ -106,6 +104,14 @@ def bucket(s3_environment, monkeypatch):
     for name, value in s3_environment.items():
         monkeypatch.setenv(name, value)
     return f"s3://tests/{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def proxy(bucket, monkeypatch):
+    """All requests to `bucket` go through it."""
+    with Proxy(os.environ["AWS_ENDPOINT_URL"]) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        yield proxy
 
 
 @pytest.fixture(params=["disk", pytest.param("bucket", marks=pytest.mark.bucket)])

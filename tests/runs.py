@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from jaxlayout import store
 from jaxlayout.config.compose import load_config
 from jaxlayout.run.driver import build_program, train, training_feed
 from jaxlayout.run.start import initial_state
@@ -30,7 +31,7 @@ def run(folder, *overrides, recipe=REGRESSION):
 
 
 def metrics(folder):
-    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in (store.as_path(folder) / "metrics.jsonl").read_text().splitlines()]
 
 
 def losses(lines):

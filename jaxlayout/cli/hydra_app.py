@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import sys
+import tempfile
 from typing import Any
 
 import hydra
@@ -10,6 +11,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from jaxlayout import store
 from jaxlayout.config.compose import key_of, load_config, split_recipe, stage
 from jaxlayout.config.recipes import options, shipped
 from jaxlayout.errors import log
@@ -28,8 +30,11 @@ def run_hydra(overrides: list[str], flags: list[str]) -> int:
             ConfigStore.instance().store(group="also", name=str(number), node={}, package="_global_")
         prepared.append("+also=" + ",".join(map(str, range(len(recipes)))))
     own_dir = next((line.partition("=")[2] for line in rest if line.lstrip("+").startswith("run_dir=")), None)
+    unquoted = (own_dir or "").strip("'\"")
+    in_bucket = unquoted if store.is_address(unquoted) else None
+    scratch = tempfile.TemporaryDirectory(prefix="jaxlayout-")  # Hydra writes its own files to a disk only.
     if sweeping and own_dir:
-        prepared.append(f"hydra.sweep.dir={own_dir}")
+        prepared.append(f"hydra.sweep.dir='{scratch.name}'" if in_bucket else f"hydra.sweep.dir={own_dir}")
     prepared.append(f"hydra.help.footer='Built-in recipes: {', '.join(options('recipe'))}'")
     ours = {line for line in prepared if key_of(line) not in map(key_of, rest)}
     jobs = _Jobs()
@@ -44,11 +49,12 @@ def run_hydra(overrides: list[str], flags: list[str]) -> int:
         lines = [*(f"+recipe={name}" for name in recipe), *lines]
         if not jobs.stopped:
             log.info(f"Job {context.job.num}: {' '.join(lines)}")
-            jobs.run([*lines, f"run_dir='{context.runtime.output_dir}'"])
+            folder = f"{in_bucket}/{context.sweep.subdir}" if in_bucket else context.runtime.output_dir
+            jobs.run([*lines, f"run_dir='{folder}'"])
 
     original, sys.argv = sys.argv, ["jaxlayout train", *prepared, *flags]
     try:
-        with on_signals(jobs.signalled):
+        with scratch, on_signals(jobs.signalled):
             job()
     finally:
         sys.argv = original

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from jaxlayout import store
 from jaxlayout.cli.main import ANY_CHECKPOINT
 from jaxlayout.errors import UserError, log
 
@@ -13,7 +14,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("checkpoint", metavar="CKPT", help=ANY_CHECKPOINT)
     parser.add_argument("expression", metavar="'PATH[INDEX]'", help="such as 'params/embed/embedding[0, :8]'")
     parser.add_argument(
-        "--out", metavar="FILE.npy", type=Path, help="save the values instead of printing them"
+        "--out", metavar="FILE.npy", type=store.as_path, help="save the values instead of printing them"
     )
     arguments = parser.parse_args(argv)
 
@@ -35,7 +36,7 @@ def _save(values: Any, file: Path) -> None:
         log.warning(f"A .npy file cannot hold {values.dtype}, so it has the same values as {wide}.")
         values = values.astype(wide)
     try:
-        with file.open("wb") as stream:
+        with store.of(file).create(file) as stream:
             np.save(stream, values, allow_pickle=False)
     except OSError as error:
         raise UserError(f"Cannot write {file}: {error.strerror or error}.") from None

@@ -98,6 +98,11 @@ class Bucket(Store):
     def write(self, path: Any, parts: Iterable[Any], twin: Any = None) -> None:
         path.write_bytes(b"".join(parts))
 
+    @contextlib.contextmanager
+    def create(self, path: Any) -> Iterator[BinaryIO]:
+        yield (content := io.BytesIO())
+        path.write_bytes(content.getvalue())
+
     def write_files(self, folder: Any, files: Mapping[str, bytes | None]) -> None:
         """None deletes one."""
         self._send(folder, files.items(), at_once=64)

@@ -103,6 +103,9 @@ class Disk(Store):
                 os.fsync(file.fileno())
         sync(path.parent)
 
+    def create(self, path: Path) -> BinaryIO:
+        return open(path, "wb")
+
     def write_files(self, folder: Path, files: Mapping[str, bytes]) -> None:
         opened = self._files(folder)
         writes = [opened.write(name, content) for name, content in files.items()]

@@ -108,6 +108,10 @@ class Store(ABC):
         """A new file of these buffers, in a staged folder. A disk links to `twin` if that holds the same."""
 
     @abstractmethod
+    def create(self, path: Path) -> AbstractContextManager[BinaryIO]:
+        """For code that writes to a file object."""
+
+    @abstractmethod
     def write_files(self, folder: Path, files: Mapping[str, bytes]) -> None:
         """Writes small files side by side, and returns once they would survive a power cut."""
 
