@@ -1,4 +1,4 @@
-"""A real S3 server, SeaweedFS, for the tests that use the fixture `bucket`.
+"""A real S3 server, SeaweedFS, for the fixture `bucket`, and an emulator of GCS for `gcs_bucket`.
 
 With no endpoint or keys a store's client asks a cloud's metadata address, so these tests run only where
 loopback is the whole network: `unshare -rn python -m pytest -m bucket`.
@@ -23,6 +23,7 @@ from unittest import mock
 import pytest
 
 from jaxlayout import store
+from tests.cluster.launch import free_port
 from tests.proxy import Proxy
 
 KEYS = {"AWS_ACCESS_KEY_ID": "dummy-key", "AWS_SECRET_ACCESS_KEY": "dummy-secret"}
@@ -88,12 +89,34 @@ def server():
                 os.unlink(name)
 
 
+def _skip_unless_isolated():
+    if not is_isolated():
+        pytest.skip("needs a network of its own: unshare -rn python -m pytest -m bucket")
+
+
+@pytest.fixture(scope="session")
+def gcs_environment():
+    pytest.importorskip("gcp_storage_emulator")
+    from tests.gcs import emulator
+
+    _skip_unless_isolated()
+    raise_loopback()
+    with emulator(port := free_port()):
+        yield {"STORAGE_EMULATOR_HOST": f"127.0.0.1:{port}", "GOOGLE_AUTH_TOKEN_FOR_TESTING": "dummy-token"}
+
+
+@pytest.fixture
+def gcs_bucket(gcs_environment, monkeypatch):
+    for name, value in (gcs_environment | {"no_proxy": "*"}).items():
+        monkeypatch.setenv(name, value)
+    return f"gs://tests/{uuid.uuid4().hex[:8]}"
+
+
 @pytest.fixture(scope="session")
 def s3_environment():
     if not shutil.which("weed"):
         pytest.skip(NO_SERVER)
-    if not is_isolated():
-        pytest.skip("needs a network of its own: unshare -rn python -m pytest -m bucket")
+    _skip_unless_isolated()
     with server() as environment:
         yield environment
 
@@ -114,16 +137,18 @@ def proxy(bucket, monkeypatch):
         yield proxy
 
 
-@pytest.fixture(params=["disk", pytest.param("bucket", marks=pytest.mark.bucket)])
+@pytest.fixture(
+    params=["disk", *(pytest.param(name, marks=pytest.mark.bucket) for name in ("bucket", "gcs_bucket"))]
+)
 def place(request, tmp_path):
-    """An empty folder, once on the disk and once in a bucket."""
-    return str(tmp_path) if request.param == "disk" else request.getfixturevalue("bucket")
+    """An empty folder: on the disk, and in each kind of bucket."""
+    return str(tmp_path) if request.param == "disk" else request.getfixturevalue(request.param)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "s3_environment" in item.fixturenames:
+        if {"s3_environment", "gcs_environment"} & set(item.fixturenames):
             item.add_marker("bucket")
 
 

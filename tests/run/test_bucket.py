@@ -143,3 +143,12 @@ def test_two_processes_go_on_through_faults_and_stop_when_the_store_is_gone(
     assert folder.steps(bucket) == [4] and not jaxlayout.verify(bucket).damage
     runs.run(bucket, *RUN)
     assert_undisturbed(bucket)
+
+
+def test_a_run_on_gcs_resumes_and_is_resharded(gcs_bucket, assert_undisturbed):
+    runs.run(f"{gcs_bucket}/run", *RUN, "train.steps=6", "checkpoint.keep=1")
+    runs.run(f"{gcs_bucket}/run", *RUN, "checkpoint.keep=1")
+    assert_undisturbed(f"{gcs_bucket}/run")
+    assert folder.steps(f"{gcs_bucket}/run") == [12]
+    jaxlayout.reshard(f"{gcs_bucket}/run", f"{gcs_bucket}/moved", ["mesh.axes.data=2"])
+    assert jaxlayout.diff(f"{gcs_bucket}/run", f"{gcs_bucket}/moved") == []

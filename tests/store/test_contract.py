@@ -64,6 +64,7 @@ def test_a_folder_counts_only_once_it_is_published(place):
     assert not list(path.parent.iterdir())
 
 
+@pytest.mark.core
 def test_one_holder_has_a_folder_at_a_time(place, monkeypatch):
     monkeypatch.setenv("JAXLAYOUT_STORE_PATIENCE", "8")
     folder = store.as_path(place) / "run"

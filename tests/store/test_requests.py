@@ -46,6 +46,7 @@ def test_opening_takes_as_many_requests_for_many_arrays_as_for_one(bucket, proxy
     assert math.isclose(*counts, abs_tol=2)
 
 
+@pytest.mark.core
 def test_stock_orbax_restores_what_a_bucket_holds(bucket, tmp_path):
     """Orbax opens no s3:// address, so it is given a copy."""
     copy = download(save(f"{bucket}/a#b?c%41 é", state()), tmp_path / "copy")
