@@ -1,7 +1,8 @@
-"""The docs' recipes compose, their walk-through runs, and their links lead somewhere."""
+"""The docs' commands run, their recipes compose, and their links lead somewhere."""
 
+import importlib
 import re
-import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,25 +10,126 @@ import pytest
 import yaml
 
 import jaxlayout
-from jaxlayout.cli.main import COMMANDS, main
+from jaxlayout.cli.main import COMMANDS
 from jaxlayout.config.compose import load_config
 from jaxlayout.config.recipes import GROUPS, options
-from tests.runs import ROOT, metrics
+from jaxlayout.plan.search import ranking
+from tests.buckets import upload
+from tests.manual import stand_ins
+from tests.manual.pages import PAGES, blocks, commands, files
+from tests.manual.reader import Reader, bash, needs_bucket, way_of
+from tests.runs import ROOT, losses, metrics
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+LAUNCH = ROOT / "examples" / "launch"
+# The later of these pages use the runs of the earlier.
+ONE_STORY = ["your-model.md", "chat.md", "after-training.md", "fine-tuning.md"]
+POD = "laptop-to-pod.md"
 
 
-def blocks(page):
-    """Each fenced block's language, the rest of its first line, and its text."""
-    return re.findall(r"^```(\w+) ?(.*)\n((?s:.*?))^```", page.read_text(), re.MULTILINE)
+@pytest.fixture
+def follow(tmp_path, monkeypatch):
+    """Types pages' commands in a folder with the docs' files: those that need a bucket, or the others."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(ranking, "options", lambda _: ["auto"])  # A short search, of one preset.
+    monkeypatch.setattr(ranking, "MAX_EFFORT", 10_000)
+    for name, text in files().items():
+        Path(name).write_text(text)
+
+    def follow(*pages, buckets=None):
+        reader = Reader(buckets)
+        for page in pages:
+            for command in commands(PAGES[page]):
+                if bool(needs_bucket(command)) == bool(buckets):
+                    reader.type(command)
+
+    return follow
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in (*ONE_STORY, POD)])
+def test_a_page_s_commands_run(follow, page):
+    follow(page)
+
+
+def test_the_walk_through_runs_and_so_do_the_pages_that_build_on_it(follow):
+    follow(*ONE_STORY)
+    lines = metrics("outputs/mine")
+    assert lines[-1]["step"] == 100 and lines[-1]["eval_loss"] < lines[0]["loss"] / 4
+    assert {array["dtype"] for array in jaxlayout.inspect("outputs/serving")["arrays"]} == {"bfloat16"}
+
+
+def test_the_laptop_two_processes_and_the_slurm_script_give_one_run(follow):
+    follow(POD)
+    for run in ("runs/two", "shared/runs/job"):
+        assert losses(metrics(run)) == pytest.approx(losses(metrics("runs/laptop")), rel=1e-5)
+        assert jaxlayout.inspect(run)["mesh"]["tensor"] == 2
+
+
+@pytest.mark.parametrize("page", [name for name, page in PAGES.items() if "://my-bucket" in page.read_text()])
+def test_a_page_s_commands_run_in_a_bucket(follow, page, bucket, gcs_bucket):
+    for name in ("corpus/a.parquet", "held-out.parquet"):
+        stand_ins.parquet(Path("uploaded", name))
+    upload("uploaded", bucket)
+    follow(page, buckets={"s3://my-bucket": bucket, "gs://my-bucket": gcs_bucket})
+    if page == POD:
+        kubernetes, tpu = (losses(metrics(f"{store}/runs/job")) for store in (bucket, gcs_bucket))
+        assert kubernetes == pytest.approx(tpu, rel=1e-5)
+
+
+def test_commands_name_no_bucket_but_the_one_that_has_a_stand_in():
+    for page in PAGES.values():
+        assert set(re.findall(r"(?:s3|gs)://([^/\s]*)", " ".join(commands(page)))) <= {"my-bucket"}, page.name
+
+
+def test_the_benchmarks_take_their_arguments():
+    lines = [line for page in PAGES.values() for line in commands(page) if way_of(line) is Reader.benchmark]
+    for page in PAGES.values():
+        lines += re.findall(r"`(python (?:-m )?benchmarks[^`]*)`", page.read_text())
+    command = [sys.executable, "-m", "tests.manual.benchmarks", *dict.fromkeys(lines)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert lines and done.returncode == 0, done.stderr
+
+
+def test_a_command_of_a_new_kind_fails(tmp_path):
+    (page := tmp_path / "page.md").write_text("```sh\n# A note\nmake \\\n  all  # more\n```\n")
+    assert commands(page) == ["make all"]
+    with pytest.raises(AssertionError, match="No test runs `make all`"):
+        way_of("make all")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "statuses", "calls", "status"),
+    [
+        ("run_dir=a", "0", "srun", 0),
+        ("run_dir=a", "143", "srun requeue 7", 0),
+        ("run_dir=a", "134 2 0", "srun srun srun", 0),
+        ("run_dir=a", "1 1 1 0", "srun srun srun", 1),
+        ("+recipe=a", "0", "", 2),
+    ],
+)
+def test_the_slurm_script_requeues_or_tries_again(follow, arguments, statuses, calls, status):
+    Path("calls").touch()
+    srun = f"statuses=(_ {statuses}); echo srun >>calls; exit ${{statuses[$(wc -l <calls)]}}"
+    programs = stand_ins.install("bin", srun=srun, scontrol='echo "$@" >>calls')
+    assert bash(f"bash '{LAUNCH}/slurm.sbatch' {arguments}", programs, SLURM_JOB_ID="7")[0] == status
+    assert Path("calls").read_text().split() == calls.split()
+
+
+def test_the_manifest_s_names_and_numbers_agree():
+    service, job = yaml.safe_load_all((LAUNCH / "kubernetes.yaml").read_text())
+    name, pod = job["metadata"]["name"], job["spec"]["template"]["spec"]
+    keys = dict(argument.split("=") for argument in pod["containers"][0]["args"])
+    assert service["spec"]["selector"] == {"batch.kubernetes.io/job-name": name}
+    assert pod["subdomain"] == service["metadata"]["name"]
+    assert keys["distributed.coordinator"].startswith(f"{name}-0.{pod['subdomain']}:")
+    assert int(keys["distributed.processes"]) == job["spec"]["completions"] == job["spec"]["parallelism"]
 
 
 @pytest.mark.parametrize(
     "text",
     [
         pytest.param(text, id=page.name)
-        for page in PAGES
+        for page in PAGES.values()
         for language, _, text in blocks(page)
         if language == "yaml"
     ],
@@ -38,20 +140,7 @@ def test_every_recipe_composes(text, tmp_path):
     assert all(getattr(config, group) for group in GROUPS if group in yaml.safe_load(text))
 
 
-def test_the_walk_through_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    for _, label, text in blocks(ROOT / "docs" / "your-model.md"):
-        if label.startswith("title="):
-            Path(label.removeprefix("title=")).write_text(text)
-        for line in text.splitlines() if label == "run" else ():
-            assert main(shlex.split(line, comments=True)[1:]) == 0, line
-    lines = metrics("outputs/mine")
-    assert lines[-1]["step"] == 100 and lines[-1]["eval_loss"] < lines[0]["loss"] / 4
-    assert {array["dtype"] for array in jaxlayout.inspect("outputs/serving")["arrays"]} == {"bfloat16"}
-
-
-@every_page
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
@@ -62,7 +151,15 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_lists_the_public_surface():
-    text = (ROOT / "docs" / "reference.md").read_text()
-    for name in [*jaxlayout.__all__, *COMMANDS, *options("recipe")]:
+    text = PAGES["reference.md"].read_text()
+    modules = [jaxlayout, *(importlib.import_module(f"jaxlayout.{m}") for m in ("models", "kernels", "data"))]
+    source = "".join(file.read_text() for file in Path(jaxlayout.__file__).parent.rglob("*.py"))
+    variables = re.findall(r'"(JAXLAYOUT_\w+)"', source)
+    for name in [
+        *(n for module in modules for n in module.__all__),
+        *COMMANDS,
+        *options("recipe"),
+        *variables,
+    ]:
         assert re.search(rf"[`.]{name}\b", text), name
     assert all(getattr(jaxlayout, name) for name in jaxlayout.__all__)

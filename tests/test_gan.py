@@ -10,7 +10,7 @@ import optax
 import jaxlayout
 from jaxlayout.layout.paths import flatten, nest
 from tests import runs
-from tests.test_docs import blocks
+from tests.manual.pages import blocks
 
 
 def mlp(params, x):

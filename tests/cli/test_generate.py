@@ -11,8 +11,8 @@ from jaxlayout.cli.main import main
 from jaxlayout.models import generate
 from tests import runs
 from tests.data.chats import TEMPLATES, chat, write_tokenizer
+from tests.manual.pages import PAGES, commands
 from tests.models import tiny
-from tests.test_docs import blocks
 
 
 def test_the_command_and_the_callback_write_what_the_function_does(tmp_path, capsys):
@@ -48,11 +48,10 @@ def test_the_job_of_the_chat_page(tmp_path, monkeypatch, capsys):
     small = ["model.name=base", "data.length=96", "train.steps=2", "train.batch_size=2", "train.eval_every=1"]
     small += ["optimizer=sgd", "optimizer.learning_rate=0.1", *runs.mesh(fsdp=2, tensor=2)]
     printed = {}
-    for _, label, text in blocks(runs.ROOT / "docs" / "chat.md"):
-        for line in text.splitlines() if label == "run" else ():
-            command = shlex.split(line, comments=True)[1:]
-            assert main(command + small * (command[0] == "train")) == 0, line
-            printed[command[0]] = capsys.readouterr().out
+    for line in commands(PAGES["chat.md"]):
+        command = shlex.split(line)[1:]
+        assert main(command + small * (command[0] == "train")) == 0, line
+        printed[command[0]] = capsys.readouterr().out
 
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained("my-model")
     tuned = transformers.AutoModelForCausalLM.from_pretrained("my-model")

@@ -11,6 +11,7 @@ from jaxlayout.checkpoint.tools.verify import verify
 from jaxlayout.cli.main import main
 from tests import runs
 from tests.cluster.launch import RECIPE, TRAIN, Job, free_port, keys
+from tests.models import tiny
 from tests.run import probes
 from tests.run.conftest import RUN
 
@@ -30,21 +31,6 @@ FINETUNE = (
 )
 
 
-def write_llama(path):
-    safetensors = pytest.importorskip("safetensors.numpy")
-    shapes = {"model.embed_tokens": (32, 16), "lm_head": (32, 16), "model.norm": (16,)}
-    layer = {f"self_attn.{name}_proj": (16, 16) for name in "qkvo"}
-    layer |= {f"mlp.{name}_proj": (16, 16) for name in ("gate", "up", "down")}
-    layer |= {"input_layernorm": (16,), "post_attention_layernorm": (16,)}
-    shapes |= {f"model.layers.0.{name}": shape for name, shape in layer.items()}
-    rng = np.random.default_rng(0)
-    path.mkdir()
-    tensors = {f"{name}.weight": rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
-    safetensors.save_file(tensors, path / "model.safetensors")
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    (path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 32} | sizes))
-
-
 def recording(name):
     return [RECIPE, *RUN, probes.data("recorded"), f"+data.notes={name}"]
 
@@ -53,7 +39,7 @@ def recording(name):
 def pair(tmp_path_factory):
     """Two processes of two devices each."""
     root = tmp_path_factory.mktemp("pair")
-    write_llama(root / "llama")
+    tiny.write_llama(root / "llama")
     commands = [
         [*recording("split"), "mesh.axes.fsdp=2", "+mesh.dcn.data=2"],
         # dcn puts the innermost axis across the processes, where it would otherwise stay within each.

@@ -1,5 +1,7 @@
 """Small models and batches for the tests in this folder."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -118,3 +120,19 @@ def checkpoint(folder, built, change=lambda arrays: arrays, **run):
     )
     saver.wait()
     return str(folder / "saved")
+
+
+def write_llama(path, vocab=32):
+    """A Hugging Face model folder, made without transformers."""
+    safetensors = pytest.importorskip("safetensors.numpy")
+    shapes = {"model.embed_tokens": (vocab, 16), "lm_head": (vocab, 16), "model.norm": (16,)}
+    layer = {f"self_attn.{name}_proj": (16, 16) for name in "qkvo"}
+    layer |= {f"mlp.{name}_proj": (16, 16) for name in ("gate", "up", "down")}
+    layer |= {"input_layernorm": (16,), "post_attention_layernorm": (16,)}
+    shapes |= {f"model.layers.0.{name}": shape for name, shape in layer.items()}
+    rng = np.random.default_rng(0)
+    path.mkdir()
+    tensors = {f"{name}.weight": rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    safetensors.save_file(tensors, path / "model.safetensors")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    (path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": vocab} | sizes))

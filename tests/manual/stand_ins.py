@@ -1,0 +1,83 @@
+"""Stand-ins for what the manual's commands take for granted: files, a hub model and Slurm."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import runs
+from tests.data.chats import TEMPLATES, chat, write_tokenizer
+from tests.models import tiny
+
+SENTENCES = [f"Sentence {n} is one of forty, and says little else." for n in range(40)]
+_RECORDS = [
+    {"question": f"Say {n}.", "answer": text, "messages": chat(f"Say {n}.", str(n))}
+    for n, text in enumerate(SENTENCES)
+]
+
+
+def _text(path):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("\n".join(SENTENCES))
+
+
+def _lines(path):
+    path.write_text("".join(json.dumps(record) + "\n" for record in _RECORDS))
+
+
+def parquet(path):
+    pyarrow, writer = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    writer.write_table(pyarrow.table({"text": SENTENCES, "content": SENTENCES}), path)
+
+
+def _hub_model(path):
+    pytest.importorskip("tokenizers")
+    tiny.write_llama(path, vocab=272)
+    write_tokenizer(path, TEMPLATES["chatml"])
+
+
+def _run(path):
+    runs.run(path, "model=gpt", "loss=next_token", "data=synthetic", "optimizer=sgd", *_GPT, recipe=None)
+
+
+_GPT = ["model.layers=1", "model.width=16", "model.heads=2", "data.length=8", "train.steps=0"]
+_GPT += ["train.eval_batches=0", *runs.mesh(fsdp=2)]
+INPUTS = {
+    "my.txt": _text,
+    "notes/": lambda path: _text(path / "a.txt"),
+    "chats.jsonl": _lines,
+    "test.jsonl": _lines,
+    "shards/": lambda path: parquet(path / "a.parquet"),
+    "hub-model": _hub_model,
+    "outputs/run": _run,
+}
+"""Each is made when a command first names it."""
+
+# It starts two tasks on loopback. JAX's own reading of Slurm's variables is tested in tests/cluster/.
+SRUN = """
+while [[ $1 == -* ]]; do shift; done
+for id in 0 1; do
+  "${@/distributed.cluster=slurm/distributed.coordinator=127.0.0.1:$PORT}" \\
+    mesh.simulate=1 distributed.processes=2 distributed.process_id=$id &
+  tasks+=($!)
+done
+highest=0
+for task in "${tasks[@]}"; do wait "$task"; status=$?; highest=$((status > highest ? status : highest)); done
+exit $highest
+"""
+
+
+def jaxlayout_with(overrides):
+    return f'exec {shlex.quote(sys.executable)} -m jaxlayout "$@" {shlex.join(overrides)}'
+
+
+def install(folder, **scripts):
+    """Programs for a shell's PATH."""
+    Path(folder).mkdir(exist_ok=True)
+    for name, script in scripts.items():
+        Path(folder, name).write_text(f"#!/bin/bash\n{script}\n")
+        Path(folder, name).chmod(0o755)
+    return str(Path(folder).absolute())
