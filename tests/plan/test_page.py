@@ -33,7 +33,8 @@ def in_browser(page, script):
     }}</script>"""
     page.write_text(page.read_text("utf-8") + probe, "utf-8")
     flags = [*OFFLINE, f"--user-data-dir={page.parent / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
-    command = [*without_network(), CHROMIUM, *flags, "--dump-dom", page.as_uri()]
+    alone = ["env", "-u", "LD_PRELOAD", *without_network()]  # It has an allocator of its own.
+    command = [*alone, CHROMIUM, *flags, "--dump-dom", page.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     return json.loads(html.unescape(re.search('<pre id="answer">(.*?)</pre>', dom)[1]))
 
