@@ -6,6 +6,7 @@ import errno
 import fcntl
 import glob
 import hashlib
+import mmap
 import os
 import re
 import secrets
@@ -34,6 +35,7 @@ from jaxlayout.store.interface import (
 
 _MISREAD = r"(?s)^.*(?:\\|[\ud800-\udfff]|\.__lock(?=/))[^/]*"
 """A path up to the last name that TensorStore misreads: one with a backslash, not UTF-8, or like a lock's."""
+_DIRECT_BYTES = 1 << 20
 _aliases: dict[str, str] = {}
 """For such paths, the temporary links that TensorStore is given in their place."""
 
@@ -98,7 +100,9 @@ class Disk(Store):
         path.parent.mkdir(parents=True, exist_ok=True)
         if not (twin and _linked(twin, path, parts := list(parts))):
             with open(path, "wb") as file:
-                file.writelines(parts)
+                for part in parts:
+                    done = 0 if file.tell() else _write_direct(file.fileno(), part)
+                    file.write(memoryview(part)[done:])
                 file.flush()
                 os.fsync(file.fileno())
         sync(path.parent)
@@ -279,6 +283,26 @@ def _write(path: Path, mode: str, text: str, durably: bool) -> None:
         if durably:
             file.flush()
             os.fsync(file.fileno())
+
+
+def _write_direct(descriptor: int, part: Any) -> int:
+    """Writes a large array's whole pages past the page cache, if it can. Returns how many bytes those were.
+
+    The cache would cost a copy and fresh pages, for bytes that must reach the disk at once anyway.
+    """
+    is_fit = hasattr(part, "ctypes") and len(part) >= _DIRECT_BYTES and not part.ctypes.data % mmap.PAGESIZE
+    if not (is_fit and hasattr(os, "O_DIRECT")):
+        return 0
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+        return os.write(descriptor, part[: len(part) - len(part) % mmap.PAGESIZE])
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):  # Those say that the file system cannot.
+            raise
+        return 0
+    finally:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
 
 
 def _linked(old: Path, new: Path, parts: Sequence[Any]) -> bool:

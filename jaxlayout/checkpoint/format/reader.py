@@ -142,10 +142,12 @@ class Reader:
         """A box of the stored data, or all of it. A key comes as its raw data."""
         array = self.stored.arrays[path]
         box = boxes.whole(array.data_shape) if box is None else box
-        result = np.empty(boxes.shape_of(box), array.data_dtype)
-        for position, piece in boxes.pieces(box, array.chunk):
-            self.read_piece(path, position, piece, result[boxes.index(piece, box)])
+        self.read_into(path, box, result := np.empty(boxes.shape_of(box), array.data_dtype))
         return result
+
+    def read_into(self, path: str, box: Box, destination: np.ndarray) -> None:
+        for position, piece in boxes.pieces(box, self.stored.arrays[path].chunk):
+            self.read_piece(path, position, piece, destination[boxes.index(piece, box)])
 
     def scatter(self, path: str, position: Shape, parts: Sequence[tuple[Box, np.ndarray]]) -> None:
         """Fills each destination with its piece of one chunk, which is read once for all of them."""

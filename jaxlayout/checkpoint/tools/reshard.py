@@ -14,6 +14,7 @@ import numpy as np
 from jaxlayout import store
 from jaxlayout.checkpoint import boxes, streaming
 from jaxlayout.checkpoint.boxes import Box, Shape
+from jaxlayout.checkpoint.buffers import Buffers
 from jaxlayout.checkpoint.format import orbax_metadata, seal
 from jaxlayout.checkpoint.format.contents import Contents, Node, StoredArray
 from jaxlayout.checkpoint.format.reader import Reader, Stored, open_checkpoint
@@ -34,6 +35,8 @@ _WRITES_A_BLOCK = 3
 _UPLOADS = 2
 _SPARE_BYTES = 128 << 20
 """What blocks may take of the 512 MiB that the promise allows beyond the budget."""
+_IDLE_BYTES = 96 << 20
+"""What buffers that wait for their next use may take of those."""
 _FLOATS = ("float64", "float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 
 
@@ -150,6 +153,7 @@ class _Copier:
     def __init__(self, reader: Reader, writer: Writer, member: int | None) -> None:
         self.reader, self.writer, self.member = reader, writer, member
         self.overflowed: set[str] = set()
+        self._buffers = Buffers(_IDLE_BYTES)
 
     def jobs(self, plans: dict[str, Blocks]) -> Iterator[tuple[int, Any]]:
         for path, array in self.writer.contents.arrays.items():
@@ -157,24 +161,26 @@ class _Copier:
                 yield plans[path].cost, partial(self._copy, array, block)
 
     def _copy(self, array: StoredArray, block: Box) -> int:
-        if self.member is None:
-            data = self.reader.read(array.path, block)
-        else:
-            data = self.reader.read(array.path, ((self.member, self.member + 1), *block))[0, ...]
-        writes = (
-            (0, partial(self._write, array, position, data[boxes.index(piece, block)]))
-            for position, piece in boxes.pieces(block, array.chunk)
-        )
-        streaming.run_all(writes, 0, _WRITES_A_BLOCK)
-        return data.size * array.data_dtype.itemsize
+        shape, stored = boxes.shape_of(block), self.reader.stored.arrays[array.path]
+        with self._buffers.lend(shape, stored.data_dtype) as data:
+            if self.member is None:
+                self.reader.read_into(array.path, block, data)
+            else:
+                self.reader.read_into(array.path, ((self.member, self.member + 1), *block), data[None])
+            writes = (
+                (0, partial(self._write, array, position, data[boxes.index(piece, block)]))
+                for position, piece in boxes.pieces(block, array.chunk)
+            )
+            streaming.run_all(writes, 0, _WRITES_A_BLOCK)
+        return math.prod(shape) * array.data_dtype.itemsize
 
     def _write(self, array: StoredArray, position: Shape, data: np.ndarray) -> None:
-        if data.dtype != array.data_dtype:
+        with self._buffers.lend(data.shape, array.data_dtype) as chunk:
             with np.errstate(all="ignore"):
-                data, exact = data.astype(array.data_dtype), data
-                if (np.isfinite(exact) & ~np.isfinite(data)).any():
+                chunk[...] = data
+                if data.dtype != chunk.dtype and (np.isfinite(data) & ~np.isfinite(chunk)).any():
                     self.overflowed.add(array.path)
-        self.writer.write_chunk(array.path, position, data)
+            self.writer.write_chunk(array.path, position, chunk)
 
 
 def _relayout(
