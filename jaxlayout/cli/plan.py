@@ -4,8 +4,8 @@ import argparse
 import contextlib
 import json
 import sys
-from pathlib import Path
 
+from jaxlayout import store
 from jaxlayout.config.compose import load_config, rules_yaml
 from jaxlayout.errors import UserError, log
 from jaxlayout.plan.cost.hardware import load_hardware
@@ -28,13 +28,14 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--search", action="store_true", help="find the fastest layouts that fit the hardware"
     )
-    parser.add_argument("--html", metavar="FILE", type=Path, help="also write the plan as one page")
+    parser.add_argument("--html", metavar="FILE", help="also write the plan as one page")
     options = parser.parse_intermixed_args(argv)
     hardware = None if options.hardware is None else load_hardware(options.hardware)
     if options.search and not hardware:
         raise UserError("--search needs to know the devices. Add --hardware NAME, such as v5e-16 or h100-8.")
-    if options.html and (options.html.is_dir() or not options.html.parent.is_dir()):
-        raise UserError(f"--html {options.html} must name a file in a folder that exists.")
+    page = store.as_path(options.html) if options.html else None
+    if page and (page.is_dir() or not (store.is_address(page) or page.parent.is_dir())):
+        raise UserError(f"--html {page} must name a file in a folder that exists.")
     config = load_config(overrides=options.overrides)
 
     from jaxlayout.plan.display.page import render_page
@@ -50,10 +51,10 @@ def main(argv: list[str]) -> int:
         print(rules_yaml(report.rules(), options.overrides), end="")
     else:
         print_report(report)
-    if options.html:
+    if page:
         try:
-            options.html.write_text(render_page(report, options.overrides), encoding="utf-8")
+            page.write_text(render_page(report, options.overrides), encoding="utf-8")
         except OSError as error:
-            raise UserError(f"Cannot write {options.html}: {error.strerror}.") from None
-        log.info(f"Wrote {options.html}.")
+            raise UserError(f"Cannot write {page}: {error.strerror or error}.") from None
+        log.info(f"Wrote {page}.")
     return 0

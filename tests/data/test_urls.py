@@ -21,6 +21,7 @@ def upload(folder, bucket):
             (store.as_path(bucket) / str(file.relative_to(folder))).write_bytes(file.read_bytes())
 
 
+@pytest.mark.core
 def test_folders_and_globs_name_the_same_files(bucket, write, tmp_path):
     names = [
         "a/1.x",
@@ -53,7 +54,11 @@ def test_folders_and_globs_name_the_same_files(bucket, write, tmp_path):
             find_files(f"{bucket}/{path}", "path", (".x",))
 
 
-def test_every_source_gives_the_same_examples_and_fingerprint(bucket, write, tmp_path, cache):
+@pytest.mark.core
+@pytest.mark.bucket
+@pytest.mark.parametrize("kind", ["bucket", "gcs_bucket"])
+def test_every_source_gives_the_same_examples_and_fingerprint(request, kind, write, tmp_path, cache):
+    bucket = request.getfixturevalue(kind)
     pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     write("1.jsonl.gz", gzip.compress(write("0.jsonl", RECORDS).read_bytes()))
     for number in range(2):

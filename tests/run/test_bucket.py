@@ -15,12 +15,18 @@ from jaxlayout.cli.main import main
 from jaxlayout.errors import UserError
 from tests import runs
 from tests.buckets import download
-from tests.cluster.launch import TRAIN, Job
+from tests.cluster.launch import RECIPE, TRAIN, Job
 from tests.proxy import FAULTS
 from tests.run import probes
 from tests.run.conftest import RUN
 
 TRACKED = "+watch.trackers.probe._target_=tests.run.probes.Tracker"
+RESUME_AND_EVALUATE = """
+import sys
+from jaxlayout.cli.main import main
+_, run, *words = sys.argv
+sys.exit(main(["train", f"run_dir={run}", *words]) or main(["eval", run, "--json", *words]))
+"""
 
 
 def counting(model, *, step, keys, folder):
@@ -84,6 +90,8 @@ def test_every_command_takes_addresses(bucket, tmp_path, capsys):
     printed("slice", run, "params/embed/embedding[3]", "--out", f"{bucket}/row.npy")
     with store.of(bucket).open(store.of(bucket).stat(store.as_path(bucket) / "row.npy")) as file:
         np.testing.assert_array_equal(np.load(file), jaxlayout.read_slice(local, "params/embed/embedding[3]"))
+    printed("plan", recipe, "--html", f"{bucket}/plans/a.html")
+    assert "params/embed/embedding" in store.as_path(f"{bucket}/plans/a.html").read_text()
     printed("export", run, f"{bucket}/exported")
     printed("export", local, str(tmp_path / "exported"))
     there, here = (store.as_path(root) / "exported" for root in (bucket, tmp_path))
@@ -91,6 +99,8 @@ def test_every_command_takes_addresses(bucket, tmp_path, capsys):
         f.name: f.read_bytes() for f in here.iterdir()
     }
     assert main(["export", run, f"{bucket}/exported"]) == 2 and "already exists" in capsys.readouterr().err
+    assert main(["plan", "+recipe=finetune", "data=synthetic", f"model.name={bucket}/exported"]) == 2
+    assert "is read from a disk or from the hub" in capsys.readouterr().err
 
 
 def test_a_kill_after_any_request_loses_no_checkpoint_and_no_metrics(bucket, proxy):
@@ -141,8 +151,11 @@ def test_two_processes_go_on_through_faults_and_stop_when_the_store_is_gone(
     assert set(dealt) >= set(FAULTS)
     proxy.fault = lambda _: None
     assert folder.steps(bucket) == [4] and not jaxlayout.verify(bucket).damage
-    runs.run(bucket, *RUN)
+    with Job.of(2, "-c", RESUME_AND_EVALUATE, bucket, RECIPE, *RUN, "mesh.simulate=2") as job:
+        job.expect(0, 0)
+        evaluated = json.loads(job.output().splitlines()[-1])
     assert_undisturbed(bucket)
+    assert evaluated["eval_loss"] == pytest.approx(runs.metrics(bucket)[-1]["eval_loss"], rel=1e-5)
 
 
 def test_a_run_on_gcs_resumes_and_is_resharded(gcs_bucket, assert_undisturbed):

@@ -1,16 +1,19 @@
 """What a checkpoint costs in requests."""
 
 import math
+import os
 
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
 import jaxlayout
+from jaxlayout import store
 from jaxlayout.checkpoint import boxes
 from jaxlayout.checkpoint.format import packs
 from jaxlayout.checkpoint.format.reader import open_checkpoint
 from jaxlayout.checkpoint.restore import restore
+from jaxlayout.errors import UserError
 from tests.buckets import download, upload
 from tests.checkpoint.states import abstract, bits, placed, random, save, state, targets
 
@@ -19,10 +22,11 @@ def test_the_requests_of_a_save_follow_its_bytes(bucket, proxy, monkeypatch):
     def requests(name, arrays, rows):
         proxy.requests.clear()
         save(f"{bucket}/{name}", {"params": {f"w{i}": random(rows, 8) for i in range(arrays)}}, fsdp=8)
-        return sum(".jaxlayout.lock" not in request.path for request in proxy.requests)  # Less first contact.
+        return len(proxy.requests)
 
+    requests("first-contact", 1, 8)
     least = requests("one", 1, 8)
-    assert requests("many", 100, 16) == least <= 25
+    assert requests("many", 300, 16) == least <= 16
     monkeypatch.setattr(packs, "PACK_BYTES", 1 << 16)
     assert requests("large", 32, 1024) == least - 1 + 32 * 1024 * 8 * 4 // (1 << 16)
 
@@ -52,6 +56,25 @@ def test_stock_orbax_restores_what_a_bucket_holds(bucket, tmp_path):
     copy = download(save(f"{bucket}/a#b?c%41 é", state()), tmp_path / "copy")
     assert bits(ocp.StandardCheckpointer().restore(copy, abstract(placed(state())[0]))) == bits(state())
     assert not jaxlayout.verify(copy).damage
+
+
+def test_stock_orbax_restores_straight_from_gcs(gcs_bucket, monkeypatch):
+    monkeypatch.setenv(
+        "TENSORSTORE_GCS_BACKEND", "gcs"
+    )  # Or Orbax would ask Google what kind of bucket it is.
+    emulator = {"token": "anon", "endpoint_url": f"http://{os.environ['STORAGE_EMULATOR_HOST']}"}
+    monkeypatch.setitem(pytest.importorskip("fsspec.config").conf, "gcs", emulator)
+    path = save(f"{gcs_bucket}/c", state())
+    assert bits(ocp.StandardCheckpointer().restore(path, abstract(placed(state())[0]))) == bits(state())
+
+
+def test_a_folder_without_a_commit_file_is_told_from_one_that_is_no_checkpoint(bucket):
+    path = store.as_path(save(f"{bucket}/a/c", {"params": {"w": random(8)}}))
+    (path / store.COMMIT_FILE).unlink()
+    with pytest.raises(UserError, match="is unfinished.*only with a file commit_success.txt"):
+        open_checkpoint(path)
+    with pytest.raises(UserError, match="is not a checkpoint"):
+        open_checkpoint(bucket)
 
 
 @pytest.mark.parametrize("writer", ["jaxlayout", "stock Orbax"])

@@ -95,8 +95,27 @@ def _locate(folder: Path) -> Path:
         if parent != folder or folder.name == "checkpoints":
             raise UserError(f"{parent} holds no finished checkpoint yet.")
     if not store.of(folder).is_whole(folder):
-        raise UserError(f"{folder} is unfinished: its writer is still at work, or was stopped.")
+        raise _why_not_whole(folder)
     return folder
+
+
+def _why_not_whole(folder: Path) -> UserError:
+    unfinished = f"{folder} is unfinished: its writer is still at work, or was stopped."
+    if store.UNFINISHED in folder.name or not store.of(folder).is_taken(folder):
+        return UserError(unfinished)
+    if not orbax_metadata.is_checkpoint(folder):
+        return _no_checkpoint(folder)
+    return UserError(
+        f"{unfinished} In a bucket, a checkpoint counts only with a file {store.COMMIT_FILE}. "
+        "If this is a whole copy of one from a disk, add an empty file of that name."
+    )
+
+
+def _no_checkpoint(folder: Path) -> UserError:
+    return UserError(
+        f"{folder} is not a checkpoint: it has no {orbax_metadata.TREE_FILE} file and no steps. "
+        "Give a run folder or an Orbax checkpoint folder."
+    )
 
 
 def _open_sealed(folder: Path) -> Stored:
@@ -122,10 +141,7 @@ def _open_foreign(folder: Path) -> Stored:
     if not items and folder.parent.name == "checkpoints" and folder.name.isdecimal():
         raise Damaged(folder, "its metadata files are missing")
     if not items and not orbax_metadata.is_checkpoint(folder):
-        raise UserError(
-            f"{folder} is not a checkpoint: it has no {orbax_metadata.TREE_FILE} file and no steps. "
-            "Give a run folder or an Orbax checkpoint folder."
-        )
+        raise _no_checkpoint(folder)
     contents, stores = orbax_metadata.read(folder, items, prefixed=len(items) > 1)
     return Stored(folder, _step_in(folder.name), None, None, contents, stores, None)
 

@@ -37,6 +37,10 @@ def find_file(name: str, filename: str) -> Path | None:
     """That file of the folder or hub model `name`, downloaded if need be. None if the model lacks it."""
     if not isinstance(name, str | Path) or not str(name):
         raise ValueError(f"A model's name must be a hub id or a folder, not {name!r}.")
+    if "://" in str(name):
+        raise ValueError(
+            f"A model is read from a disk or from the hub. Copy {name} to a folder, and name that."
+        )
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder / filename if (folder / filename).is_file() else None
