@@ -7,7 +7,7 @@ import tempfile
 import jax
 from hypothesis import HealthCheck, settings
 
-pytest_plugins = ["tests.buckets"]
+pytest_plugins = ["tests.buckets", "tests.composing"]
 
 _scratch = tempfile.mkdtemp(prefix="jaxlayout-tests-")
 atexit.register(shutil.rmtree, _scratch, ignore_errors=True)
