@@ -33,7 +33,7 @@ spec:
       terminationGracePeriodSeconds: 300  # For a step and a save.
       containers:
         - name: train
-          image: my-registry/my-project  # jaxlayout[cuda,s3], with your code and recipe in its working folder
+          image: my-registry/my-project  # jaxlayout[cuda], with your code and recipe in its working folder
           command: [jaxlayout, train]
           args:
             - +recipe=job.yaml

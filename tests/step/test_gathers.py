@@ -80,7 +80,8 @@ def test_any_use_of_a_weight_is_constrained_and_keeps_its_gradient(use):
 
 def rewrite(mesh, stored=((), ("fsdp",), ()), **rules):
     step = StepLayout(LayoutConfig(**rules), dict(mesh.shape), TrainConfig())
-    return Rewrite(step, {"params/w": (stored, ((),) * len(stored))}, mesh.abstract_mesh, Tuning())
+    weights = {"params/w": (stored, ((),) * len(stored))}
+    return Rewrite(step, weights, mesh.abstract_mesh, Tuning(), "cpu", {"params/w": stored}, step.batch_axes)
 
 
 def test_remat_reaches_into_a_branch_and_is_refused_inside_a_custom_rule():
