@@ -4,6 +4,7 @@ All progress is also counted, so that a run that is slow can be told from one th
 """
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -11,6 +12,7 @@ from jaxlayout.errors import log
 from jaxlayout.sizes import format_bytes
 
 _SECONDS_A_NOTE = 5
+_SECONDS_OF_SILENCE = 10
 _noted = 0
 _working: list[None] = []
 
@@ -45,6 +47,22 @@ def working() -> Iterator[None]:
         yield
     finally:
         end_work()
+
+
+@contextlib.contextmanager
+def announced(action: str) -> Iterator[None]:
+    """Names a job that cannot tell how far it is, once it has taken long, and again while it lasts."""
+    ended, began = threading.Event(), time.monotonic()
+
+    def announce() -> None:
+        while not ended.wait(max(_SECONDS_OF_SILENCE, (time.monotonic() - began) / 4)):
+            log.info(f"{action}: {time.monotonic() - began:.0f} s so far")
+
+    threading.Thread(target=announce, name="jaxlayout-progress", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 from jaxlayout.config.compose import compose, load_config
 from jaxlayout.errors import UserError
+from jaxlayout.run import garbage
 from jaxlayout.run.shutdown import supervised
 from jaxlayout.run.stopping import Stopped
 from jaxlayout.versions import explaining_imports
@@ -36,6 +37,7 @@ def main(argv: list[str]) -> int:
         from jaxlayout.cli.hydra_app import run_hydra
 
         return run_hydra(options.overrides, [word for word in argv if word not in options.overrides])
+    garbage.collect_seldom()
     config = load_config(overrides=options.overrides)
     try:
         with supervised(config) as stop, explaining_imports():

@@ -14,7 +14,8 @@ from jaxlayout.config.schema import Config
 from jaxlayout.errors import UserError
 from jaxlayout.layout.mesh import build_mesh
 from jaxlayout.layout.shardings import as_placed
-from jaxlayout.run import callbacks, identity, process_settings, reporters
+from jaxlayout.progress import announced
+from jaxlayout.run import callbacks, garbage, identity, process_settings, reporters
 from jaxlayout.run.best import Best
 from jaxlayout.run.checkpoints import Checkpoints
 from jaxlayout.run.evaluation import Evaluation, evaluates
@@ -24,7 +25,7 @@ from jaxlayout.run.folder_lock import Claim
 from jaxlayout.run.loop import Loop
 from jaxlayout.run.reporters import say
 from jaxlayout.run.run_folder import RunFolder, default_run_dir
-from jaxlayout.run.start import start_and_compile
+from jaxlayout.run.start import COMPILING, start_and_compile
 from jaxlayout.run.stopping import Stop, Stopped
 from jaxlayout.run.watchers import Watchers, work_per_step
 from jaxlayout.step.blueprint import Blueprint, require_nodes
@@ -46,7 +47,8 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
     reporters.check(config.watch)
 
     with _claimed(run, stop, config.distributed.timeout) as claim, _explaining_memory():
-        program = GuardedProgram(build_program(config), failure := Failure())
+        with announced("Reading the data and building the model"):
+            program = GuardedProgram(build_program(config), failure := Failure())
         blueprint, feed = program.blueprint, training_feed(program)
         evaluation = Evaluation(program, stop.reached)
         examples = {"training": blueprint.data.train.examples, "evaluation": evaluation.examples}
@@ -62,7 +64,8 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
         require_same(fingerprint, "Give every process the same data. Each takes its own share of it.")
         attendance.in_step = True
         check_tree(blueprint.state.tree(program.abstract_state))
-        traced = program.trace_step()
+        with announced(f"Tracing the step, with {len(program.shardings):,} arrays of state"):
+            traced = program.trace_step()
         described = identity.describe(config, blueprint) | {"fingerprint": fingerprint}
         called = callbacks.of(config, run.path, program, evaluation)
         best = Best(config.checkpoint.best, config.train, run)
@@ -90,8 +93,10 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
 
         say(reporters.summary(program.arrangement))
         say(f"{'Resuming' if start.resumed else 'Starting'} {run.path} at step {step}.")
-        update = (update or program.compile(traced)) if goes_on else None
+        with announced(COMPILING):
+            update = (update or program.compile(traced)) if goes_on else None
         if is_cpu(program.mesh):
+            process_settings.return_freed_memory()
             process_settings.keep_freed_memory()
         blueprint.task.precision.review_params(start.state, program.packing.pack)
         layout = as_placed(program.arrangement.layout, start.state)
@@ -112,6 +117,7 @@ def train(config: Config, stop: Stop | None = None, peak_seconds: PeakSeconds = 
                 claim.use()
                 has_logged = on_first(begin)
                 loop = Loop(program, feed, evaluation, checkpoints, best, watchers, stop, has_logged)
+                garbage.collect_as_usual()
                 step = loop.run(update, start, owed, config.distributed.timeout)
                 if ending := blueprint.data.train.ending(step):
                     say(ending)

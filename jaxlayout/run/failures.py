@@ -41,7 +41,7 @@ class GuardedProgram(Program):
         super().__init__(program.arrangement, program.mesh, program.tuning)
         self._failure = failure
 
-    def compile(self, traced: jax.stages.Traced) -> Any:
+    def lower(self, traced: jax.stages.Traced) -> Callable[[], Any]:
         calls = [
             (eqn.params, eqn.params["callback"])
             for eqn in equations(traced.jaxpr)
@@ -52,12 +52,12 @@ class GuardedProgram(Program):
             for params, callback in calls:
                 results = params.get("result_avals", ())
                 params["callback"] = _holding(callback, results, spoilt if results else self._failure)
-            compiled = super().compile(traced)
+            compiled = super().lower(traced)
         finally:
             for params, callback in calls:  # JAX caches the jaxprs of the user's jitted functions.
                 params["callback"] = callback
         if any(params.get("result_avals") for params, _ in calls):
-            return self._all_or_nothing(compiled, spoilt)
+            return lambda: self._all_or_nothing(compiled(), spoilt)
         return compiled
 
     def _all_or_nothing(self, compiled: jax.stages.Compiled, spoilt: Failure) -> Callable[..., Any]:

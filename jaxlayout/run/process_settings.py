@@ -65,6 +65,12 @@ def run_steps_inline() -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
+def return_freed_memory() -> None:
+    """What one thread has freed, glibc gives to no other. So each compilation would add to the peak."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """glibc returns a step's temporaries to the kernel, and faulting them in again is a quarter of a step."""
     if platform.libc_ver()[0] == "glibc":

@@ -19,12 +19,15 @@ from jaxlayout.data.batches import Batches
 from jaxlayout.data.streams import StreamBatches
 from jaxlayout.errors import Damaged, UserError, listed, log
 from jaxlayout.layout.shardings import sharding
-from jaxlayout.run import identity
+from jaxlayout.progress import announced
+from jaxlayout.run import identity, process_settings
 from jaxlayout.run.feed import Feed
 from jaxlayout.run.run_folder import RunFolder
 from jaxlayout.step.optimizer import earlier_optimizer
 from jaxlayout.step.program import Program
 from jaxlayout.step.tuning import is_cpu
+
+COMPILING = "Compiling the step"
 
 
 @dataclass
@@ -69,11 +72,14 @@ def start_and_compile(
 
     def compile_beside() -> None:
         if is_cpu(program.mesh) and jax.process_count() == 1 and program.arrangement.step.train.steps:
-            compiling.append(pool.submit(program.compile, step))
+            with announced("Lowering the step"):
+                compiling.append(pool.submit(program.lower(step)))
 
     with ThreadPoolExecutor(1, thread_name_prefix="jaxlayout-compile") as pool:
         state = initial_state(program, feed.step(0), init, compile_beside)
-    return Start(state), compiling[0].result() if compiling else None
+        process_settings.return_freed_memory()
+        with announced(COMPILING):
+            return Start(state), compiling[0].result() if compiling else None
 
 
 def initial_state(
@@ -85,7 +91,8 @@ def initial_state(
     """Calls `accepted` once the weights to start from can no longer be refused."""
     given = _given_weights(program, init or InitConfig())
     accepted()
-    return program.initialise(batch, given)
+    with announced("Initialising the state"):
+        return program.initialise(batch, given)
 
 
 def _resume(program: Program, run_dir: Any, now: dict[str, Any]) -> Start | None:

@@ -1,7 +1,7 @@
 """The jitted functions of a run: initialise, step, evaluate."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,8 @@ from jaxlayout.errors import UserError
 from jaxlayout.layout.record import ways
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.step.gradients import Objective
+from jaxlayout.step.initialiser import initialised_in_pieces
+from jaxlayout.step.passes.grouped_update import update_in_groups
 from jaxlayout.step.passes.guard import after, guard_products, needs_guard
 from jaxlayout.step.passes.host import fetched_in_time
 from jaxlayout.step.passes.host_update import on_host
@@ -72,6 +74,7 @@ class Program:
             self.abstract_batch(),
             donate=(0,),
             guarded=guarded,
+            grouped=self.tuning.groups_updates(len(self.blueprint.state.trained)),
         )
 
     def compile_step(self) -> jax.stages.Compiled:
@@ -146,9 +149,20 @@ class Program:
 
         arguments = (self.blueprint.state.seeds(), batch, given)
         donate = () if self.blueprint.state.members else (2,)
-        return self.compile(
-            self._trace(initial_state, self.shardings, *arguments, donate=donate, in_order=True)
-        )(*arguments)
+        traced = self._trace(initial_state, self.shardings, *arguments, donate=donate, in_order=True)
+        packed, shardings = self.packing.pack(arguments), self.packing.shardings(self.shardings)
+        state = initialised_in_pieces(traced, packed, shardings, self._compile_keys, self._compile_piece)
+        return self.compile(traced)(*arguments) if state is None else self.packing.unpack(state)
+
+    def _compile_keys(self, function: Any, arguments: Sequence[Any]) -> Any:
+        with self.blueprint.task.switches(self.mesh.abstract_mesh):
+            lowered = jax.jit(function, out_shardings=self.replicated).lower(*arguments)
+            return lowered.compile(self.tuning.hasty_options)
+
+    def _compile_piece(self, function: Any, arguments: Sequence[Any], **options: Any) -> Any:
+        """Of a function that has been through the passes. The options are those of `jax.jit`."""
+        with self.blueprint.task.switches(self.mesh.abstract_mesh):
+            return self.compile(jax.jit(function, **options).trace(*arguments))
 
     def counter(self, value: int) -> jax.Array:
         return jax.make_array_from_callback((), self.replicated, lambda _: jnp.int32.dtype.type(value))
@@ -181,8 +195,18 @@ class Program:
         return state | self.compile(self._trace(settings, outputs, state))(state)
 
     def compile(self, traced: jax.stages.Traced) -> jax.stages.Compiled:
+        return self.lower(traced)()
+
+    def lower(self, traced: jax.stages.Traced) -> Callable[[], jax.stages.Compiled]:
+        """Does Python's part of compiling. The rest, which it returns, lets other threads run."""
         with self.blueprint.task.switches(self.mesh.abstract_mesh):
-            return self.packing.callable(traced.lower().compile(self.tuning.compiler_options(traced)))
+            lowered, options = traced.lower(), self.tuning.compiler_options(traced)
+
+        def compiled() -> jax.stages.Compiled:
+            with self.blueprint.task.switches(self.mesh.abstract_mesh):
+                return self.packing.callable(lowered.compile(options))
+
+        return compiled
 
     def _trace(
         self,
@@ -192,6 +216,7 @@ class Program:
         donate: tuple[int, ...] = (),
         guarded: bool = True,
         in_order: bool = False,
+        grouped: bool = False,
     ) -> jax.stages.Traced:
         outputs, arguments = self.packing.shardings(outputs), self.packing.shapes(arguments)
 
@@ -216,8 +241,8 @@ class Program:
             and passes
             and (edited := after(passes, traced, arguments, outputs, self.mesh.abstract_mesh))
         ):
-            return trace(edited)
-        return traced
+            traced = trace(edited)
+        return trace(update_in_groups(traced, UPDATE)) if grouped else traced
 
     def _step(self, state: Arrays, done: jax.Array, batch: Arrays) -> tuple[Arrays, jax.Array, Arrays]:
         def step(member: Any, state: Arrays) -> tuple[Arrays, Arrays]:

@@ -54,7 +54,9 @@ class Rewrite:
             gathered = sum(
                 layout.arrays[path].bytes for path, (stored, used) in weights.items() if stored != used
             )
-            tuning = CpuTuning(mesh.size, ways(step.batch_axes, step.mesh) == mesh.size, gathered)
+            tuning = CpuTuning(
+                mesh.size, ways(step.batch_axes, step.mesh) == mesh.size, gathered, len(weights)
+            )
         platform = mesh.devices.flat[0].platform if isinstance(mesh, Mesh) else "cpu"
         arriving = {path: stored for path, (stored, _) in weights.items()}
         arriving |= {DATA + name: field.spec for name, field in inputs.items()}

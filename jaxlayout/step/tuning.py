@@ -7,12 +7,15 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxlayout.step.passes import grouped_update
 from jaxlayout.step.passes.guard import LastPass
 from jaxlayout.step.passes.partial_sums import sum_once
 from jaxlayout.step.passes.plain_products import flatten_products
 from jaxlayout.trace.graph import Op, equations
 
 _FEW_BYTES = 16 << 20
+_TINY = 1 << 14
+"""Elements of a weight."""
 
 
 class Tuning:
@@ -32,6 +35,15 @@ class Tuning:
         """Whether a product of these sizes keeps its gathered weights for the backward pass."""
         return False
 
+    @property
+    def hasty_options(self) -> dict[str, Any]:
+        """The compiler's, for a little work on whole numbers, whose results no option can change."""
+        return {}
+
+    def groups_updates(self, arrays: int) -> bool:
+        """Whether so many trained arrays are updated in calls of a few each."""
+        return False
+
     def compiler_options(self, traced: jax.stages.Traced) -> dict[str, Any] | None:
         return None
 
@@ -42,6 +54,7 @@ class CpuTuning(Tuning):
     batch_alone: bool
     """Whether only the batch is split. Otherwise, merging a row's dimensions would move data."""
     gathered_bytes: int
+    weight_count: int
 
     @property
     def passes(self) -> list[Callable[[list[Op]], list[Op]]]:
@@ -52,8 +65,19 @@ class CpuTuning(Tuning):
         return [] if self.batch_alone else [sum_once]
 
     def keeps(self, weights: int, activations: int) -> bool:
-        """A gather overlaps with nothing here, so a weight is kept if a device's activations are larger."""
-        return self.batch_alone and weights <= activations / self.devices
+        """A gather overlaps with nothing here, so a weight is kept if a device's activations are larger.
+
+        So is a tiny one among many: their second gathers would take most of the compiler's time.
+        """
+        is_one_of_many = weights <= _TINY and self.weight_count >= grouped_update.MANY
+        return self.batch_alone and (weights <= activations / self.devices or is_one_of_many)
+
+    @property
+    def hasty_options(self) -> dict[str, Any]:
+        return {"xla_backend_optimization_level": 0}
+
+    def groups_updates(self, arrays: int) -> bool:
+        return arrays >= grouped_update.MANY
 
     def compiler_options(self, traced: jax.stages.Traced) -> dict[str, Any]:
         """Speed comes first, unless the program gathers or computes something twice to save memory."""

@@ -136,9 +136,10 @@ def modules_in(scope: str) -> list[Paths]:
     return [tuple(map(urllib.parse.unquote, found.split("|"))) for found in _MODULE.findall(scope)]
 
 
-def read(jaxpr: Any) -> Graph:
+def read(jaxpr: Any, bodies: bool = True) -> Graph:
+    """Without `bodies`, there is one operation for each of its own equations, and no edge."""
     graph = Graph([Value.of(var.aval) for var in _opened(jaxpr).invars])
-    graph.outputs = _Reader(graph.ops, "", None).body(jaxpr, graph.inputs)
+    graph.outputs = _Reader(graph.ops, "", None, opens=bodies).body(jaxpr, graph.inputs)
     return graph
 
 
@@ -170,6 +171,32 @@ def needed(ops: Sequence[Op], results: Iterable[Value], effects: bool = False) -
             wanted.update(op.inputs)
             kept.append(op)
     return kept[::-1]
+
+
+def opened(ops: Iterable[Op], scope: str) -> Iterator[Op]:
+    """With its body in place of each call in that scope."""
+    for op in ops:
+        if op.name in CALLS and scope in op.scope:
+            yield from (replace(inner, source=op.source) for inner in opened(op.bodies[0], scope))
+        else:
+            yield op
+
+
+def leaders(ops: Iterable[Op], joins: Callable[[Value], bool]) -> Callable[[Value], Value]:
+    """Tells a value's part, by one of its values. An operation joins its results and those operands."""
+    above: dict[Value, Value] = {}
+
+    def leader(value: Value) -> Value:
+        while (next_ := above.get(value, value)) is not value:
+            above[value] = above.get(next_, next_)
+            value = above[value]
+        return value
+
+    for op in ops:
+        first = leader(op.outputs[0])
+        for value in filter(joins, (*op.outputs, *op.inputs)):
+            above[leader(value)] = first
+    return leader
 
 
 def executed(graph: Graph, platform: str | None = None) -> Graph:
@@ -236,6 +263,7 @@ class _Reader:
     scope: str
     loop: Loop | None
     copies: int = 1
+    opens: bool = True
 
     def body(self, jaxpr: Any, arguments: Sequence[Value]) -> list[Value]:
         consts, jaxpr = getattr(jaxpr, "consts", ()), _opened(jaxpr)
@@ -252,7 +280,8 @@ class _Reader:
                 eqn.primitive.name, list(map(value, eqn.invars)), outputs, eqn.params, scope, self.loop, eqn
             )
             op.source, op.copies = eqn.source_info, self.copies
-            self._read_bodies(op)
+            if self.opens:
+                self._read_bodies(op)
             self.ops.append(op)
             values.update(zip(eqn.outvars, op.outputs, strict=True))
         return list(map(value, jaxpr.outvars))

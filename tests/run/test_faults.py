@@ -38,7 +38,7 @@ def begun(until_4, tmp_path):
 
 @pytest.fixture
 def no_compiling(monkeypatch):
-    monkeypatch.setattr(Program, "compile", lambda *_: pytest.fail("Compiled before refusing."))
+    monkeypatch.setattr(Program, "lower", lambda *_: pytest.fail("Compiled before refusing."))
 
 
 def test_a_failed_save_stops_the_run_and_prunes_nothing(begun, monkeypatch, assert_undisturbed):

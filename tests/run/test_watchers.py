@@ -62,17 +62,17 @@ def test_a_tracker_utilisation_and_a_profile(tmp_path, capsys):
 
 
 def test_a_step_that_runs_inline_is_reported_before_the_next_begins(tmp_path, monkeypatch):
-    def compile_inline(program, traced):
-        compiled = usual(program, traced)
+    def lower_inline(program, traced):
+        compiled = usual(program, traced)()
 
         def step(*arguments):
             probes.calls.append(("step",))
             return jax.block_until_ready(compiled(*arguments))
 
-        return step if traced.fun_name == "_step" else compiled
+        return lambda: step if traced.fun_name == "_step" else compiled
 
-    usual = Program.compile
-    monkeypatch.setattr(Program, "compile", compile_inline)
+    usual = Program.lower
+    monkeypatch.setattr(Program, "lower", lower_inline)
     runs.run(tmp_path, "model.layers=1", TRACKED)
     assert [call[0] for call in probes.calls] == ["made", *["step", "log"] * 4, "close"]
 

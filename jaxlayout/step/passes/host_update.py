@@ -5,14 +5,14 @@ An optimizer takes each of its stages through all parameters, which would bring 
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxlayout.trace.graph import CALLS, Graph, Op, Value, free
+from jaxlayout.trace.graph import Graph, Op, Value, free, opened
 from jaxlayout.trace.primitives import is_entrywise
 
 STORE = "store"
@@ -34,7 +34,7 @@ def in_turn(
 
     `stacks` are the inputs that can be taken a layer at a time, and `shardings` those of the results.
     """
-    ops = list(_opened(graph.ops, scope))
+    ops = list(opened(graph.ops, scope))
     order = _order(ops, turns, scope)
     made = {value: order[op] for op in ops for value in op.outputs}
     outputs = list(map(Value.of, graph.outputs))
@@ -52,15 +52,6 @@ def in_turn(
         looped = turn in shapes and _by_layer(own, results[turn], shapes[turn])
         edited += looped or [*own, _store(results[turn])]
     return Graph(graph.inputs, edited, outputs)
-
-
-def _opened(ops: list[Op], scope: str) -> Iterator[Op]:
-    """A jitted function may take all parameters at once."""
-    for op in ops:
-        if op.name in CALLS and scope in op.scope:
-            yield from (replace(inner, source=op.source) for inner in _opened(op.bodies[0], scope))
-        else:
-            yield op
 
 
 def _order(ops: list[Op], turns: Mapping[Value, int], scope: str) -> dict[Op, int]:
