@@ -6,11 +6,12 @@ import importlib.metadata
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 
 from benchmarks.sides import ROOT
 
-PARTS = ("step_time", "start_up", "shakespeare", "ensemble", "saving", "resolving")
+PARTS = ("step_time", "start_up", "shakespeare", "smollm", "ensemble", "saving", "resolving")
 PAGE = ROOT / "docs" / "performance.md"
 
 
@@ -21,6 +22,9 @@ def main():
     parser.add_argument("--slow-rounds", type=int, default=2, help="rounds of what takes a minute or more")
     parser.add_argument("--shakespeare", metavar="FILE", help="tinyshakespeare.txt")
     parser.add_argument("--maxtext", metavar="PYTHON", help="the interpreter of an environment with MaxText")
+    parser.add_argument(
+        "--torch", metavar="PYTHON", default=sys.executable, help="one with torch, transformers and peft"
+    )
     options = parser.parse_args()
     for part in options.only:
         for row in importlib.import_module(f"benchmarks.{part}").measure(options):
@@ -40,7 +44,7 @@ def machine():
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     versions = ", ".join(
-        f"{name} {importlib.metadata.version(name)}" for name in ("jax", "flax", "orbax-checkpoint", "torch")
+        f"{name} {importlib.metadata.version(name)}" for name in ("jax", "flax", "orbax-checkpoint")
     )
     processor = named[1] if named else platform.machine()
     return f"{os.cpu_count()} cores of {processor}; Python {platform.python_version()}, {versions}."

@@ -30,3 +30,8 @@ class Case:
 MLP = Case("mlp", layers=4, width=256, batch=256)
 GPT = Case("gpt", layers=4, width=128, batch=16, length=64, vocab_size=65)
 LLAMA = Case("llama", layers=4, width=256, batch=8, length=256, vocab_size=4096)
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+LORA_RANK, LORA_ROWS = 8, (2, 512)
+PROMPT = [6403, 1980, 253, 655, 28, 665, 436, 253, 1838, 8180, 617, 4161, 281, 253, 1165, 6560]
+NEW_TOKENS = 64

@@ -26,6 +26,6 @@ def measure(options):
             ]
             return timed([*JAXLAYOUT, *words], JAXLAYOUT_CACHE=folder, JAX_PLATFORMS="cpu")
 
-    torch = [sys.executable, "-m", "benchmarks.shakespeare_torch", options.shakespeare]
+    torch = [options.torch, "-m", "benchmarks.shakespeare_torch", options.shakespeare]
     times = interleave({"ours": ours, "torch": lambda: timed(torch)}, options.slow_rounds)
     yield Row("`shakespeare`, command to final loss", "Eager PyTorch", *times.values(), 0.85)
