@@ -115,10 +115,33 @@ def _check_logits(logits: Any, targets: jax.Array) -> None:
 
 def _cross_entropy(logits: jax.Array, targets: jax.Array, shares: jax.Array) -> jax.Array:
     logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-    # A masked sum, unlike a gather, stays local when the vocabulary is split over devices.
-    is_target = jax.lax.broadcasted_iota(jnp.int32, logits.shape, targets.ndim) == targets[..., None]
-    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_target, logits, 0).sum(axis=-1)
+    if jax.sharding.get_abstract_mesh().size == 1:
+        losses = _losses_on_one_device(logits, targets)
+    else:
+        # A masked sum, unlike a gather, stays local when the vocabulary is split over devices.
+        losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(_is_target(logits, targets), logits, 0).sum(-1)
     return jnp.where(shares != 0, losses * shares, 0).sum()
+
+
+def _is_target(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    return jax.lax.broadcasted_iota(jnp.int32, logits.shape, targets.ndim) == targets[..., None]
+
+
+@jax.custom_jvp
+def _losses_on_one_device(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """The same values and gradient, in two passes fewer over the logits."""
+    picked = jnp.take_along_axis(logits, targets[..., None], axis=-1, mode="clip")[..., 0]
+    return jax.nn.logsumexp(logits, axis=-1) - jnp.where(
+        (targets >= 0) & (targets < logits.shape[-1]), picked, 0
+    )
+
+
+@_losses_on_one_device.defjvp
+def _tangent(operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    logits, targets = operands
+    chances = jnp.exp(logits - jax.nn.logsumexp(logits, axis=-1, keepdims=True))
+    slopes = chances - _is_target(logits, targets).astype(logits.dtype)
+    return _losses_on_one_device(logits, targets), (slopes * tangents[0]).sum(axis=-1)
 
 
 def _chunk_loss(hidden: jax.Array, table: jax.Array, targets: jax.Array, shares: jax.Array) -> jax.Array:

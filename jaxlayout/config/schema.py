@@ -116,6 +116,7 @@ class TrainConfig:
     compute_dtype: Literal["bfloat16", "float16", "float32"] | None = None
     keep_dtype: Patterns = Patterns(())
     matmul_precision: str | None = None
+    keep_gathered: bool | None = None
     log_every: Count = 10
     eval_every: Count | None = None
     eval_batches: Natural | None = None

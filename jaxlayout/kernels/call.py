@@ -66,7 +66,15 @@ class Site:
 
     def on_shards(self, function: Callable[..., Any], operands: Sequence[Spec], result: Spec) -> Any:
         """Every axis is manual, since the compiler cannot split a Pallas kernel along any."""
-        *ins, out = (PartitionSpec(*(axes or None for axes in spec)) for spec in (*operands, result))
+        assert self.mesh
+        single = [axis for axis, size in self.mesh.shape.items() if size == 1]
+
+        def named(spec: Spec) -> PartitionSpec:
+            """Gradients are summed over the axes that a spec leaves out, even those of one device."""
+            left_out = tuple(axis for axis in single if not any(axis in axes for axes in spec))
+            return PartitionSpec(*(axes + left_out * (dim == 0) or None for dim, axes in enumerate(spec)))
+
+        *ins, out = map(named, (*operands, result))
         return jax.shard_map(function, mesh=self.mesh, in_specs=tuple(ins), out_specs=out, check_vma=False)
 
 

@@ -232,7 +232,7 @@ def _over_tiles(
     if how.platform == "gpu":
         with expected(how.filled // (groups * tile) + 1):
             state = lax.fori_loop(jnp.int32(0), passes, batched, state)
-        scope = jax.named_scope("overflow")
+        scope: Any = jax.named_scope("overflow")
     else:
         scope = expected(min(how.filled, max(groups, how.filled / tile + groups / 2)))
     with scope:

@@ -178,7 +178,7 @@ def _rounds_forward(layer: _Layer, counts: Any, inputs: tuple[Any, ...]) -> tupl
     return _with_overflow(layer, counts, first, run), (counts, varied, fixed, pull_back)
 
 
-def _rounds_backward(layer: _Layer, saved: tuple[Any, ...], cotangent: Any) -> tuple[None, Any]:
+def _rounds_backward(layer: _Layer, saved: tuple[Any, ...], cotangent: Any) -> tuple[Any, ...]:
     counts, varied, fixed, pull_back = saved
     if isinstance(cotangent, SymbolicZero):
         return None, None

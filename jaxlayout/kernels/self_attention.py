@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlayout.kernels import cudnn, heads, tiles
+from jaxlayout.kernels import bands, cudnn, heads, tiles
 from jaxlayout.kernels.call import Kernel, Site, Spec
 from jaxlayout.kernels.grouped import at_default_precision
 from jaxlayout.kernels.sight import Sight, same_document
@@ -74,7 +74,11 @@ class Attention(Kernel):
     def describe(self, platform: str, *operands: Any) -> str:
         path, reason = self._path(platform, operands[0])
         names = {"plain": "plain, with all scores in memory", "tiles": "tile by tile, in XLA"}
-        names |= {"splash": "Pallas's splash kernel", "cudnn": "cuDNN's kernel"}
+        names |= {
+            "bands": "in bands of queries",
+            "splash": "Pallas's splash kernel",
+            "cudnn": "cuDNN's kernel",
+        }
         return f"Attention: {names[path]}, since {reason}."
 
     def run(self, site: Site, *operands: jax.Array) -> jax.Array:
@@ -107,6 +111,8 @@ class Attention(Kernel):
             return "plain", "attention is set to xla"
         if not (obstacle := cudnn.obstacle(query, platform)):
             return "cudnn", "the devices are NVIDIA GPUs"
+        if platform == "cpu" and bands.SHORTEST <= query.shape[-3] <= SHORT:
+            return "bands", "rows are short and the devices are CPUs"
         if query.shape[-3] <= SHORT:
             return "plain", f"rows have no more than {SHORT} tokens"
         if platform != "tpu":
@@ -123,12 +129,15 @@ class Attention(Kernel):
                 from jaxlayout.kernels import splash  # Pallas takes long to import.
 
                 return splash.attend(sight, *rows)
+            if path == "bands":
+                return bands.attend(sight, *rows)
             if path == "cudnn":
                 return cudnn.attend(sight, *rows)
             return tiles.attend(sight, 256 if platform == "cpu" else 1024, tiles.XLA, *rows)
 
         if path == "plain":
-            return _plain(self.sight, *rows, windowed)
+            query, key, value, segments = rows
+            return _plain(self.sight, query, key, value, segments, windowed)
         if windowed is None:
             return attend(self.sight)
         return jax.lax.cond(

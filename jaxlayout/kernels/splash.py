@@ -20,6 +20,7 @@ class _Band(splash_attention.LocalMask):
     def __getitem__(self, index: Any) -> np.ndarray:
         here, there = index
         behind, ahead = self.window_size
+        assert behind is not None and ahead is not None
         least, most = here.start - (there.stop - 1), here.stop - 1 - there.start
         if most < -ahead or least > behind:
             return np.zeros((1, 1), bool)

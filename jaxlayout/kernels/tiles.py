@@ -11,10 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxlayout.kernels.scores import HIDDEN, by_key_head, by_token, product, wide
 from jaxlayout.kernels.sight import Sight, same_document
-
-_HIDDEN = -1e30
-"""The score of a key that is not seen. It is finite, since a tile may hide every key from a query."""
 
 
 class Passes(NamedTuple):
@@ -80,8 +78,8 @@ def _forward(tiling: _Tiling, *operands: Any) -> tuple[jax.Array, Any]:
     query, put = operands[0], jax.lax.dynamic_update_slice_in_dim
 
     def blank(query: jax.Array) -> tuple[jax.Array, jax.Array]:
-        zeros = jnp.zeros_like(query, _wide(query))
-        return zeros, zeros[..., 0].swapaxes(1, 2) + _HIDDEN
+        zeros = jnp.zeros_like(query, wide(query))
+        return zeros, zeros[..., 0].swapaxes(1, 2) + HIDDEN
 
     def step(carry: tuple[jax.Array, jax.Array], starts: jax.Array) -> tuple[Any, None]:
         (output, sums), here = carry, starts[0]
@@ -98,7 +96,7 @@ def _forward(tiling: _Tiling, *operands: Any) -> tuple[jax.Array, Any]:
 
 def _backward(tiling: _Tiling, saved: Any, cotangent: jax.Array) -> tuple[Any, ...]:
     output, sums, operands = saved
-    zeros = tuple(jnp.zeros_like(x, _wide(x)) for x in operands[:3])
+    zeros = tuple(jnp.zeros_like(x, wide(x)) for x in operands[:3])
 
     def step(totals: tuple[jax.Array, ...], starts: jax.Array) -> tuple[Any, None]:
         here, there = starts
@@ -117,49 +115,32 @@ def _backward(tiling: _Tiling, saved: Any, cotangent: jax.Array) -> tuple[Any, .
 _attend.defvjp(_forward, _backward)
 
 
-def _wide(array: jax.Array) -> Any:
-    return jnp.promote_types(array.dtype, jnp.float32)
-
-
-def _by_key_head(array: jax.Array, key_heads: int) -> jax.Array:
-    """As (rows, key heads, the queries of all heads that share one, head size)."""
-    return array.swapaxes(1, 2).reshape(len(array), key_heads, -1, array.shape[-1])
-
-
-def _by_token(array: jax.Array, like: jax.Array) -> jax.Array:
-    return array.reshape(like.swapaxes(1, 2).shape).swapaxes(1, 2)
-
-
-def _product(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    return jnp.einsum(subscripts, left.astype(right.dtype), right, preferred_element_type=_wide(right))
-
-
 def _scores(query: jax.Array, key: jax.Array, mask: jax.Array) -> jax.Array:
-    scores = _product("bkqh,bksh->bkqs", query, key) * query.shape[-1] ** -0.5
-    return jnp.where(jnp.tile(mask, (1, 1, query.shape[2] // mask.shape[2], 1)), scores, _HIDDEN)
+    scores = product("bkqh,bksh->bkqs", query, key) * query.shape[-1] ** -0.5
+    return jnp.where(jnp.tile(mask, (1, 1, query.shape[2] // mask.shape[2], 1)), scores, HIDDEN)
 
 
 def _forward_tile(query: jax.Array, key: jax.Array, value: jax.Array, mask: jax.Array) -> tuple[Any, Any]:
     rows, _, heads, _ = query.shape
-    q, k, v = (_by_key_head(x, key.shape[2]) for x in (query, key, value))
+    q, k, v = (by_key_head(x, key.shape[2]) for x in (query, key, value))
     scores = _scores(q, k, mask)
     top = scores.max(-1, keepdims=True)
     weights = jnp.exp(scores - top)
     total = weights.sum(-1, keepdims=True)
-    output = _product("bkqs,bksh->bkqh", weights, v) / total
-    return _by_token(output, query), (top + jnp.log(total)).reshape(rows, heads, -1)
+    output = product("bkqs,bksh->bkqh", weights, v) / total
+    return by_token(output, query), (top + jnp.log(total)).reshape(rows, heads, -1)
 
 
 def _backward_tile(output: jax.Array, sums: jax.Array, cotangent: jax.Array, *tile: Any) -> tuple[Any, ...]:
     query, key, value, mask = tile
-    q, k, v, out, to_out = (_by_key_head(x, key.shape[2]) for x in (query, key, value, output, cotangent))
+    q, k, v, out, to_out = (by_key_head(x, key.shape[2]) for x in (query, key, value, output, cotangent))
     weights = jnp.exp(_scores(q, k, mask) - sums.reshape(*q.shape[:3], 1))
     means = (out.astype(sums.dtype) * to_out.astype(sums.dtype)).sum(-1, keepdims=True)
-    to_scores = weights * (_product("bkqh,bksh->bkqs", to_out, v) - means) * query.shape[-1] ** -0.5
+    to_scores = weights * (product("bkqh,bksh->bkqs", to_out, v) - means) * query.shape[-1] ** -0.5
     return (
-        _by_token(_product("bkqs,bksh->bkqh", to_scores, k), query),
-        _by_token(_product("bkqs,bkqh->bksh", to_scores, q), key),
-        _by_token(_product("bkqs,bkqh->bksh", weights, to_out), value),
+        by_token(product("bkqs,bksh->bkqh", to_scores, k), query),
+        by_token(product("bkqs,bkqh->bksh", to_scores, q), key),
+        by_token(product("bkqs,bkqh->bksh", weights, to_out), value),
     )
 
 

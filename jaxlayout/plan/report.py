@@ -15,10 +15,11 @@ from jaxlayout.plan.compiler.backend import find_backend, reserve_devices
 from jaxlayout.plan.compiler.compiled import Compiled, compile_plan
 from jaxlayout.plan.cost.estimate import Estimate
 from jaxlayout.plan.cost.hardware import Hardware
-from jaxlayout.plan.search.advice import Remedy, remedies
+from jaxlayout.plan.search.advice import Remedy, keeping_gathered, remedies
 from jaxlayout.plan.search.ranking import Search
 from jaxlayout.plan.search.trials import Trials
 from jaxlayout.run.kernels import cudnn_on_cpu
+from jaxlayout.sizes import format_bytes
 from jaxlayout.step.blueprint import Blueprint
 from jaxlayout.step.placement import Arrangement, arrange
 
@@ -107,6 +108,12 @@ def _report(
         refused = report.compiled and report.compiled.verdict == "does not fit"
         if refused or report.estimate.verdict != "fits":
             report.remedies = remedies(trials, report.arrangement, report.estimate)
+        elif faster := keeping_gathered(trials, report.arrangement, report.estimate):
+            report.estimate.caveats.append(
+                "The step waits for weights, and there is room to gather them once. With "
+                f"train.keep_gathered=true it takes {faster.times.step / report.estimate.times.step:.0%} of "
+                f"the time, and {format_bytes(faster.memory.peak)} at the peak."
+            )
     return report
 
 

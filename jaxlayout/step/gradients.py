@@ -138,7 +138,10 @@ class Objective:
         if self.arrangement.step.train.per_example.clip_norm is not None:
             return self._clipped_gradient(arrays, batch, keys, first)
         grads, outcome = self._grad(lambda arrays: self.forward(arrays, batch, keys, True, first), arrays)
-        return self._in_shards(grads), outcome
+        grads = self._in_shards(grads)
+        if self.arrangement.step.train.clip_norm is not None:  # All of them are held for the norm anyway.
+            grads = self.rewrite.tuning.summed_together(grads)
+        return grads, outcome
 
     def _clipped_gradient(
         self, arrays: Arrays, batch: Arrays, keys: Keys, first: Any

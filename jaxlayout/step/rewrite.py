@@ -18,11 +18,12 @@ from jaxlayout.layout.shardings import sharding
 from jaxlayout.layout.step import StepLayout
 from jaxlayout.step.hooks import Rules
 from jaxlayout.step.passes.gather import gather_weights
+from jaxlayout.step.passes.gather_together import can_join, gathered_together
 from jaxlayout.step.passes.guard import Pins, guard_products, needs_guard
 from jaxlayout.step.passes.kernels import place_kernels
 from jaxlayout.step.passes.modules import constrain_scopes, remat_policies, rematerialise
 from jaxlayout.step.tuning import CpuTuning, Tuning, is_cpu
-from jaxlayout.trace.graph import SEALED, Graph, Op, Paths, Value, flat, read
+from jaxlayout.trace.graph import SEALED, Graph, Op, Paths, Value, every, flat, read
 from jaxlayout.trace.origins import DATA, Origins, input_names
 from jaxlayout.trace.replay import replay
 
@@ -66,8 +67,13 @@ class Rewrite:
         """`function(arrays, batch, keys)`."""
         arguments = (arrays, batch, dict(keys))
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        graph = read(traced)
-        graph.ops = self._passes(graph, input_names(*arguments))
+        graph, names, rewrite = read(traced), input_names(*arguments), self
+        if joined := self._joined(graph, names):
+            arguments = (arrays | gathered_together(arrays, joined, self.mesh), *arguments[1:])
+            whole = {path: self.weights[path][1] for path in joined}
+            weights = {**self.weights, **{path: (spec, spec) for path, spec in whole.items()}}
+            rewrite = replace(self, weights=weights, arriving={**self.arriving, **whole})
+        graph.ops = rewrite._passes(graph, names)
         return jax.tree.unflatten(jax.tree.structure(shapes), replay(graph, jax.tree.leaves(arguments)))
 
     def gathered(self, arrays: Arrays) -> Arrays:
@@ -88,17 +94,29 @@ class Rewrite:
             policy_of = functools.cache(self.step.remat)
             ops = rematerialise(ops, self._modules, policy_of, lambda: Origins(graph, names))
         if self.mesh.size > 1 and self.weights:
-            specs = {
-                v: self.weights[n] for v, n in zip(graph.inputs, names, strict=True) if n in self.weights
-            }
-            ops = gather_weights(
-                ops, Origins(graph, names), specs, self.mesh, self.tuning.keeps, self.step.is_staged
-            )
-        arriving = [self.arriving.get(name, ()) for name in names]
-        ops = place_kernels(replace(graph, ops=ops), arriving, self.mesh, self.platform, self.batch_axes)
+            ops = self._gathering(ops, graph, names)
+        arriving, again = [self.arriving.get(name, ()) for name in names], not self.step.train.keep_gathered
+        ops = place_kernels(
+            replace(graph, ops=ops), arriving, self.mesh, self.platform, self.batch_axes, again
+        )
         for tune in self.tuning.passes:
             ops = tune(ops)
         return ops
+
+    def _gathering(self, ops: list[Op], graph: Graph, names: list[str]) -> list[Op]:
+        specs = {v: self.weights[n] for v, n in zip(graph.inputs, names, strict=True) if n in self.weights}
+        told = self.step.train.keep_gathered
+        keeps = self.tuning.keeps if told is None else lambda *_: told
+        return gather_weights(ops, Origins(graph, names), specs, self.mesh, keeps, self.step.is_staged)
+
+    def _joined(self, graph: Graph, names: list[str]) -> dict[str, Spec]:
+        """The stored specs of the weights to gather at the start, if the step is to keep them all anyway."""
+        if not self.tuning.gathers_together or self.step.rules.remat or self.step.is_staged:
+            return {}
+        if any(op.name == "remat2" for op in every(self._gathering(graph.ops, graph, names))):
+            return {}
+        given = set(names)
+        return {path: specs[0] for path, specs in self.weights.items() if path in given and can_join(*specs)}
 
     def _modules(self, op: Op) -> list[Paths]:
         return op.modules

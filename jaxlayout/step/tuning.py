@@ -1,5 +1,6 @@
 """What differs in a step between an accelerator and a CPU, as one value."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxlayout.adapters.interface import Arrays
 from jaxlayout.step.passes import grouped_update
 from jaxlayout.step.passes.guard import LastPass
 from jaxlayout.step.passes.partial_sums import sum_once
 from jaxlayout.step.passes.plain_products import flatten_products
+from jaxlayout.step.passes.tall_products import SCOPE, store_shared, stored
 from jaxlayout.trace.graph import Op, equations
 
 _FEW_BYTES = 16 << 20
@@ -44,6 +47,15 @@ class Tuning:
         """Whether so many trained arrays are updated in calls of a few each."""
         return False
 
+    @property
+    def gathers_together(self) -> bool:
+        """Whether one collective gathers all the weights, in a step that keeps them all."""
+        return False
+
+    def summed_together(self, grads: Arrays) -> Arrays:
+        """The same gradients. An accelerator's compiler combines their sums by itself."""
+        return grads
+
     def compiler_options(self, traced: jax.stages.Traced) -> dict[str, Any] | None:
         return None
 
@@ -58,7 +70,8 @@ class CpuTuning(Tuning):
 
     @property
     def passes(self) -> list[Callable[[list[Op]], list[Op]]]:
-        return [flatten_products] if self.batch_alone else []
+        own = (store_shared, flatten_products) if self.batch_alone else ()
+        return [functools.partial(edit, devices=self.devices) for edit in own]
 
     @property
     def last_passes(self) -> list[LastPass]:
@@ -79,9 +92,21 @@ class CpuTuning(Tuning):
     def groups_updates(self, arrays: int) -> bool:
         return arrays >= grouped_update.MANY
 
+    @property
+    def gathers_together(self) -> bool:
+        return self.batch_alone and 0 < self.gathered_bytes <= _FEW_BYTES
+
+    def summed_together(self, grads: Arrays) -> Arrays:
+        """The compiler combines sums until one depends on another, as a gradient's norm does."""
+        return stored(grads) if 0 < self.gathered_bytes <= _FEW_BYTES else grads
+
     def compiler_options(self, traced: jax.stages.Traced) -> dict[str, Any]:
         """Speed comes first, unless the program gathers or computes something twice to save memory."""
-        saving = any(e.primitive.name in ("remat2", "optimization_barrier") for e in equations(traced.jaxpr))
+        saving = any(
+            e.primitive.name in ("remat2", "optimization_barrier")
+            and SCOPE not in str(e.source_info.name_stack)
+            for e in equations(traced.jaxpr)
+        )
         options: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
         if saving or self.gathered_bytes > _FEW_BYTES:
             # The default scheduler starts all that it can at once, such as gathering every layer's weights.

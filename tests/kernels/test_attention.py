@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlayout import kernels
-from jaxlayout.kernels import cudnn, grouped, self_attention, splash, tiles
+from jaxlayout.kernels import bands, cudnn, grouped, self_attention, splash, tiles
 from jaxlayout.kernels.call import Site
 from jaxlayout.kernels.self_attention import Attention
 from jaxlayout.kernels.sight import Sight
@@ -73,6 +73,19 @@ def test_tiles(causal, window, length, packed, heads):
     assert_as_by_hand(
         attend, sight, operands((2,), length, *heads), documents((2,), length) if packed else None
     )
+
+
+@settings(max_examples=4)
+@given(
+    st.booleans(),
+    st.none() | st.integers(1, 200),
+    st.integers(128, 270),
+    st.booleans(),
+    st.sampled_from(HEADS),
+)
+def test_bands(causal, window, length, packed, heads):
+    sight, segments = Sight(causal, window), documents((2,), length) if packed else None
+    assert_as_by_hand(functools.partial(bands.attend, sight), sight, operands((2,), length, *heads), segments)
 
 
 @given(st.booleans(), st.none() | st.integers(1, 40), st.integers(1, 6), st.integers(1, 8))

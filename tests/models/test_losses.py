@@ -7,6 +7,7 @@ from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxlayout.layout.mesh import abstract_mesh
 from jaxlayout.losses import next_token
 from tests.models import tiny
 
@@ -124,3 +125,18 @@ def test_an_equinox_model_gets_the_dropout_key():
 def test_mistakes(model, batch, options, message):
     with pytest.raises(ValueError, match=message):
         next_token(model, batch, keys={}, train=True, **options)
+
+
+@pytest.mark.core
+def test_one_devices_form_gives_the_same_loss_and_gradient():
+    logits = jnp.asarray(np.random.default_rng(0).normal(0, 5, (2, 4, 7)), jnp.float32)
+    targets = jnp.array([[0, 6, 3, -100], [7, 2, 2, -1]])
+    batch = {"inputs": targets, "targets": targets, "weights": jnp.array([[1, 2, 1, 0], [1, 1, 0, 1]])}
+
+    def results():
+        return jax.value_and_grad(lambda z: next_token(lambda _: z, batch, keys={}, train=True)[0])(logits)
+
+    with jax.sharding.use_abstract_mesh(abstract_mesh({"data": 1})):
+        assert "gather" in str(jax.make_jaxpr(results)())
+        alone = jax.jit(results)()
+    tiny.assert_close(alone, results())

@@ -117,3 +117,22 @@ def test_a_recipe_with_no_layout_gets_inferred_rules_and_remat_and_layouts_that_
     assert all(load_config(overrides=c["overrides"]).mesh.axes["expert"] == 1 for c in candidates)
     *_, verdict, _, command = output(*arguments).splitlines()
     assert verdict.startswith("It fits") and command.startswith("jaxlayout train ")
+
+
+def test_weights_are_kept_gathered_only_where_the_step_waits_for_them_and_there_is_room(tmp_path):
+    deep = [STACK, "model.layers=11", "model.width=256"]  # No stages divide these layers.
+    told = "train.keep_gathered=true"
+
+    def planned(*more, **keys):
+        return [*deep, *more, "--hardware", hardware_file(tmp_path, **keys)]
+
+    twice, once = (plan(*planned(*own))["estimate"] for own in ([], [told]))
+    assert once["traffic_bytes"]["fsdp"]["weights"] / twice["traffic_bytes"]["fsdp"]["weights"] < 0.7
+    assert once["peak_bytes"] > 1.5 * twice["peak_bytes"]
+    assert told in output(*planned())
+    assert told not in output(*planned(link_bandwidth=1e15))
+    assert told not in output(*planned(memory_gib=once["peak_bytes"] / 2**30))
+    assert "train.keep_gathered=false" in output(*planned(told, memory_gib=once["peak_bytes"] / 2**30))
+    # With no fast links, no tensor axis can take the weights' place.
+    hosts = {"domain": 1, "network_bandwidth": 1e10, "memory_gib": 1.25 * once["peak_bytes"] / 2**30}
+    assert told in plan(*planned("--search", **hosts))["candidates"][0]["overrides"]

@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from jaxlayout.config.compose import load_config
 from jaxlayout.config.schema import LayoutConfig, Rule, TrainConfig
 from jaxlayout.errors import UserError
 from jaxlayout.layout.mesh import abstract_mesh
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.layout.step import StepLayout
+from jaxlayout.run.driver import build_program
 from jaxlayout.step.program import Program
 from jaxlayout.step.rewrite import Rewrite
 from jaxlayout.step.tuning import Tuning
@@ -27,6 +29,7 @@ LAYER_BYTES = 2 * 256 * 1024 * 4
     [
         pytest.param([], id="unrolled", marks=pytest.mark.core),
         pytest.param(["+layout.remat.b={match:blocks/*}"], id="unrolled with remat"),
+        pytest.param(["train.clip_norm=1.0"], id="unrolled and clipped"),
         pytest.param(sample("nnx"), id="NNX scan", marks=pytest.mark.core),
         pytest.param([*sample("linen"), "+layout.remat.b={match:stack}"], id="Linen scan with remat"),
         pytest.param(sample("equinox"), id="Equinox scan", marks=needs_equinox),
@@ -145,14 +148,23 @@ def test_a_weight_stays_in_its_shards_through_arithmetic_and_loops(model, stored
 
 def gathers(*overrides):
     built = program(*mesh(fsdp=8), "model.width=64", "model.layers=2", "train.batch_size=8", *overrides)
-    return len(re.findall(r"f32\[(?:64,256|256,64)\]\S* all-gather\(", built.compile_step().as_text()))
+    return len(re.findall(r" all-gather\(", built.compile_step().as_text()))
 
 
-def test_on_cpu_a_weight_is_gathered_once_only_where_its_activations_are_larger():
+def test_on_cpu_weights_are_gathered_once_and_together_only_where_their_activations_are_larger():
     # A device's 52 rows of 64 + 256 features are just more than 64 x 256.
-    assert gathers("data.length=52") == 4
+    assert gathers("data.length=52") == gathers("data.length=1", "train.keep_gathered=true") == 1
     assert gathers("data.length=51") == 7  # The first product's input needs no gradient.
+    assert gathers("data.length=52", "train.keep_gathered=false") == 7
     assert gathers("data.length=52", "+layout.remat.b={match:blocks/*}") >= 7
+
+
+def test_a_gpts_small_gradients_are_summed_together_and_its_activations_stay():
+    gpt = ["model.layers=2", "model.width=64", "model.context=128", "data.length=128", "train.batch_size=8"]
+    nodes = ["model=gpt", "loss=next_token", "data=synthetic", "model.vocab_size=256", "train.clip_norm=1.0"]
+    built = build_program(load_config(None, [*nodes, *gpt, *mesh(fsdp=8), "layout=fsdp", "optimizer=adamw"]))
+    text = built.compile_step().as_text()
+    assert len(re.findall(r" all-reduce\(", text)) == 2  # The gradients, and then their norm.
 
 
 @pytest.mark.parametrize(
@@ -170,3 +182,25 @@ def test_an_accelerator_gathers_again_whatever_the_activations():
     built = program(*mesh(fsdp=8), "model.width=64", "train.batch_size=8", "data.length=512")
     elsewhere = Program(built.arrangement, abstract_mesh(built.arrangement.layout.mesh))
     assert "remat2" in str(elsewhere.trace_step().jaxpr) and "remat2" not in str(built.trace_step().jaxpr)
+
+
+def test_an_accelerator_keeps_gathered_weights_when_told_to():
+    built = program(*mesh(fsdp=8), "model.width=64", "train.batch_size=8", "train.keep_gathered=true")
+    untuned = Program(built.arrangement, built.mesh, Tuning())
+    assert "remat2" not in str(untuned.trace_step().jaxpr)
+    alone = program("model.width=64", "train.batch_size=8")
+    assert_close(drawn_gradient(untuned)[2], drawn_gradient(alone)[2])
+
+
+def test_frozen_weights_that_are_gathered_together_get_no_gradient():
+    frozen = [
+        "model.width=64",
+        "model.layers=2",
+        "data.length=64",
+        "train.batch_size=8",
+        "train.freeze=**/up/kernel",
+    ]
+    split = program(*frozen, *mesh(fsdp=8))
+    assert_close(drawn_gradient(split)[2], drawn_gradient(program(*frozen))[2])
+    summed = "".join(re.findall(r"= (.*) all-reduce\(", split.compile_step().as_text()))
+    assert len(re.findall(r"f32\[(?:256,64|64,256)\]", summed)) == 2  # One a layer.

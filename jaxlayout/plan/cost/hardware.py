@@ -32,7 +32,7 @@ class Hardware:
     name: str = ""
     float32_flops: Positive | None = None
     network_bandwidth: Positive | None = None
-    host_bandwidth: Positive = 1.6e10
+    host_bandwidth: Positive = Positive(1.6e10)
     domain: Devices | None = None
     torus: Annotated[int, (2, 3)] | None = None
     cudnn_attention: bool = False

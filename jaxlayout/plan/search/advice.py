@@ -1,4 +1,4 @@
-"""Single changes that would make a run smaller, each with the estimate that it leads to."""
+"""Single changes that would make a run smaller or faster, each with the estimate that it leads to."""
 
 import contextlib
 from collections.abc import Iterator
@@ -29,10 +29,24 @@ def remedies(trials: Trials, arrangement: Arrangement, now: Estimate) -> list[Re
     return sorted(found, key=lambda remedy: remedy.estimate.memory.peak)
 
 
+def keeping_gathered(trials: Trials, arrangement: Arrangement, now: Estimate) -> Estimate | None:
+    """The estimate under `train.keep_gathered=true`, if that is a gain."""
+    if not trials.may_gain_by_keeping(arrangement, now):
+        return None
+    then = trials.estimate(trials.arrange(Choice(arrangement.layout.mesh, keep_gathered=True)))
+    return then if is_gain(then, now) else None
+
+
+def is_gain(then: Estimate, now: Estimate) -> bool:
+    return then.verdict == "fits" and then.times.step < 0.98 * now.times.step
+
+
 def _choices(trials: Trials, arrangement: Arrangement, now: Estimate) -> Iterator[Choice]:
     mesh, train, rules = dict(arrangement.layout.mesh), trials.config.train, trials.config.layout
     if trials.remat_patterns() and {rule.policy or FULL for rule in rules.remat.values()} != {FULL}:
         yield Choice(mesh, remat=FULL)
+    if train.keep_gathered:
+        yield Choice(mesh, keep_gathered=False)
     if "fsdp" in mesh:
         sharded = mesh | {"data": 1, "fsdp": mesh["fsdp"] * mesh["data"]} if "data" in mesh else mesh
         if not any(

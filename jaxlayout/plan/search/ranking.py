@@ -14,6 +14,7 @@ from jaxlayout.errors import UserError
 from jaxlayout.layout.stages import AXIS as STAGE
 from jaxlayout.plan.cost.estimate import Estimate, Memory
 from jaxlayout.plan.cost.network import Network
+from jaxlayout.plan.search.advice import is_gain
 from jaxlayout.plan.search.trials import DOTS, FULL, NONE, Choice, Trials
 from jaxlayout.step.placement import Arrangement
 
@@ -84,6 +85,7 @@ class Search:
         for remat, share in ((DOTS, 5 / 6), (NONE, 1)):
             best = self._try([replace(candidate.choice, remat=remat) for candidate in best], share)
             found = [more for more in found if not any(_spares(less, more) for less in best)] + best
+        found = self._keeping_gathered(found)
         safe = [candidate for candidate in found if candidate.estimate.verdict == "fits"]
         slowest = max((candidate.rank[0] for candidate in safe), default=0)
         spare = [
@@ -104,6 +106,18 @@ class Search:
         parts = max(2, hardware.devices // hardware.fast_devices(config.mesh))
         fed = (c for c in choices if 1 < c.mesh.get(STAGE, 1) <= (c.accumulate or config.train.accumulate))
         return sorted(fed, key=lambda choice: abs(math.log(choice.mesh[STAGE] / parts)))
+
+    def _keeping_gathered(self, found: list[Candidate]) -> list[Candidate]:
+        """Each of the best gives way to its form that gathers once, where that fits and is faster."""
+        best = sorted(found, key=lambda candidate: candidate.rank)[:SHOWN]
+        waiting = [c for c in best if self.trials.may_gain_by_keeping(c.arrangement, c.estimate)]
+        tried = self._try([replace(candidate.choice, keep_gathered=True) for candidate in waiting], 7 / 6)
+
+        def better(candidate: Candidate) -> Candidate:
+            same = (c for c in tried if replace(c.choice, keep_gathered=None) == candidate.choice)
+            return next((c for c in same if is_gain(c.estimate, candidate.estimate)), candidate)
+
+        return list(map(better, found))
 
     def _could_fit(self, memory: Memory, accumulate: int) -> bool:
         """At best, micro-batches shrink every activation and add nothing."""

@@ -28,6 +28,7 @@ class Choice:
     remat: str | None = None
     accumulate: int | None = None
     compute_dtype: str | None = None
+    keep_gathered: bool | None = None
 
 
 @dataclass
@@ -55,6 +56,11 @@ class Trials:
         self.effort += len(self._steps[key].graph.ops)
         return estimate(arrangement, self.hardware, self.config.mesh.dcn, self._steps[key])
 
+    def may_gain_by_keeping(self, arrangement: Arrangement, now: Estimate) -> bool:
+        """Whether the step waits for weights, which would travel a third less if they were gathered once."""
+        is_open = self.config.train.keep_gathered is None and not arrangement.layout.stages
+        return is_open and now.times.weights > max(now.times.compute, now.times.memory, now.times.host)
+
     def rules(self, choice: Choice) -> LayoutConfig:
         """Composed from the very overrides that are printed, so that the two cannot differ."""
         key = (choice.preset, choice.remat)
@@ -78,6 +84,9 @@ class Trials:
             patterns = ",".join('"' + p.replace('"', '\\"') + '"' for p in self.remat_patterns())
             lines.append(f"++layout.remat.blocks={{match:[{patterns}],policy:{choice.remat}}}")
         lines += [f"train.accumulate={choice.accumulate}"] * bool(choice.accumulate)
+        lines += [f"train.keep_gathered={str(choice.keep_gathered).lower()}"] * (
+            choice.keep_gathered is not None
+        )
         return lines + [f"train.compute_dtype={choice.compute_dtype}"] * bool(choice.compute_dtype)
 
     def command(self, choice: Choice) -> list[str]:
@@ -101,8 +110,8 @@ class Trials:
         return own or block_patterns(self.blueprint.task)
 
     def _train(self, choice: Choice) -> TrainConfig:
-        changed: dict[str, Any] = {"accumulate": choice.accumulate, "compute_dtype": choice.compute_dtype}
-        return replace(self.config.train, **{name: value for name, value in changed.items() if value})
+        changed = {name: getattr(choice, name) for name in ("accumulate", "compute_dtype", "keep_gathered")}
+        return replace(self.config.train, **{n: value for n, value in changed.items() if value is not None})
 
     def _blueprint(self, choice: Choice) -> Blueprint:
         key = (choice.accumulate, choice.compute_dtype)

@@ -19,7 +19,12 @@ _SCOPE = "jaxlayout.kernel"
 
 
 def place_kernels(
-    graph: Graph, arriving: Sequence[Spec], mesh: AbstractMesh, platform: str, batch_axes: tuple[str, ...]
+    graph: Graph,
+    arriving: Sequence[Spec],
+    mesh: AbstractMesh,
+    platform: str,
+    batch_axes: tuple[str, ...],
+    gathers_again: bool,
 ) -> list[Op]:
     """`arriving` has a spec for each of the graph's inputs, and `platform` is that of the mesh's devices."""
     if not any(op.name == KERNEL for op in every(graph.ops)):
@@ -40,7 +45,14 @@ def place_kernels(
         inputs = [ungathered.get(value, value) for value in op.inputs]
         if pins:
             specs, stored = (tuple(map(pins.spec, values)) for values in (op.inputs, inputs))
-            site = Site(site.platform, mesh, specs, stored, batch_axes, not is_rematerialised(around))
+            site = Site(
+                site.platform,
+                mesh,
+                specs,
+                stored,
+                batch_axes,
+                gathers_again and not is_rematerialised(around),
+            )
         if kernel.is_plain(site, *op.inputs):
             return [replace(op, name="closed_call", edited=True)]
         # The body stays for `Pins`, which an own loop's guard asks after this.
