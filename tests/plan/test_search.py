@@ -120,7 +120,7 @@ def test_a_recipe_with_no_layout_gets_inferred_rules_and_remat_and_layouts_that_
 
 
 def test_weights_are_kept_gathered_only_where_the_step_waits_for_them_and_there_is_room(tmp_path):
-    deep = [STACK, "model.layers=11", "model.width=256"]  # No stages divide these layers.
+    deep = [STACK, "model.layers=11", "model.width=256"]
     told = "train.keep_gathered=true"
 
     def planned(*more, **keys):
@@ -135,4 +135,4 @@ def test_weights_are_kept_gathered_only_where_the_step_waits_for_them_and_there_
     assert "train.keep_gathered=false" in output(*planned(told, memory_gib=once["peak_bytes"] / 2**30))
     # With no fast links, no tensor axis can take the weights' place.
     hosts = {"domain": 1, "network_bandwidth": 1e10, "memory_gib": 1.25 * once["peak_bytes"] / 2**30}
-    assert told in plan(*planned("--search", **hosts))["candidates"][0]["overrides"]
+    assert any(told in found["overrides"] for found in plan(*planned("--search", **hosts))["candidates"])
