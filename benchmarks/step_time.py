@@ -21,12 +21,12 @@ _WARM_UP_TURNS = 3
 
 
 def measure(options):
-    for devices, where in ((1, "one device"), (8, "FSDP on 8")):
+    for devices, where, target in ((1, "one device", 1.00), (8, "FSDP on 8", 1.02)):
         for name in CASES:
             turns = str(TURNS_A_ROUND * options.rounds)
             _, output = seconds_until([sys.executable, "-m", __name__, name, str(devices), turns])
             ours, theirs = json.loads(re.search("^times: (.*)", output, re.MULTILINE)[1])
-            yield Row(f"Step time, {name}, {where}", "Hand-written JAX", ours, theirs, 1.02)
+            yield Row(f"Step time, {name}, {where}", "Hand-written JAX", ours, theirs, target)
 
 
 class Turns:
