@@ -167,7 +167,8 @@ def requests(_):
 
     with server(), Proxy(os.environ["AWS_ENDPOINT_URL"]) as proxy:
         os.environ["AWS_ENDPOINT_URL"] = proxy.url
-        files = store.of("s3://tests")  # First contact is not counted.
+        files = store.of("s3://tests")
+        save("s3://tests/first-contact", *made(1, (8, 8)))
         for arrays, shape in ((1, (16, 8)), (300, (16, 8)), (3000, (16, 8)), (2, SHAPE)):
             path = f"s3://tests/{arrays}"
             report(f"Saving {arrays} arrays of {shape}", save, path, *made(arrays, shape))

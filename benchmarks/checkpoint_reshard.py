@@ -80,31 +80,43 @@ def reshard(source, destination, *options):
     return measure(sys.executable, "-m", "jaxlayout", "reshard", source, destination, *OVERRIDES, *options)
 
 
-def speed(folder, gib, rounds):
+def speed(folder, gib, rounds, stock_rounds):
     source, output = folder / "source", folder / "output"
     own(make, source, math.ceil(gib * 8), 8192, 4096)
     ours = folder / "ours"
     reshard(source, ours, "mesh.axes.fsdp=8", "mesh.axes.tensor=1")
     sides = {
         "reshard": lambda: reshard(source, output),
+        "cp -r, sync": lambda: measure("cp", "-r", source, output),
         "from ours": lambda: reshard(ours, output),  # Which has nothing to decompress.
         "stock Orbax": lambda: own(stock, source, output),
-        "cp -r, sync": lambda: measure("cp", "-r", source, output),
     }
     results = {name: [] for name in sides}
-    for _ in range(rounds):
-        for name, side in sides.items():
-            results[name].append(side())
+    for number in range(rounds):
+        for name in list(sides)[: 4 if number < stock_rounds else 3][:: -1 if number % 2 else 1]:
+            cache(ours if name == "from ours" else source)
+            results[name].append(sides[name]())
             shutil.rmtree(output)
-    median = {name: statistics.median(seconds for seconds, _ in runs) for name, runs in results.items()}
     for name, runs in results.items():
-        each = ", ".join(f"{seconds:.1f}" for seconds, _ in runs)
-        print(f"{name:12} {median[name]:5.1f} s ({each}), peak {max(peak for _, peak in runs):.0f} MiB")
-    print(f"{median['stock Orbax'] / median['reshard']:.2f}x as fast as stock Orbax (target: 2 or more)")
-    for name in ("reshard", "from ours"):
-        print(
-            f"{name}: {median[name] / median['cp -r, sync']:.2f}x the time of cp and sync (aim: 1.5 or less)"
-        )
+        if runs:
+            seconds, peaks = zip(*runs, strict=True)
+            ratios = [a / b for a, (b, _) in zip(seconds, results["cp -r, sync"], strict=False)]
+            print(f"{name:12} {spread(seconds)} s; {spread(ratios)} times cp; peak {max(peaks):.0f} MiB")
+    print("Medians and quartiles. Targets: 1.5 times cp or less, and half of stock Orbax's time or less.")
+
+
+def cache(folder):
+    """Every side finds its source in the page cache."""
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with open(path, "rb") as file:
+                while file.read(MIB):
+                    pass
+
+
+def spread(values):
+    low, median, high = statistics.quantiles(values, method="inclusive") if values[1:] else [values[0]] * 3
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
 
 
 def memory(folder, gib, budgets):
@@ -121,13 +133,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["speed", "memory"])
     parser.add_argument("--gib", type=float, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--stock-rounds", type=int, default=3, help="in how many of them stock Orbax runs")
     parser.add_argument("--budgets", type=int, nargs="+", default=[128, 512], help="in MiB")
     parser.add_argument("--folder", help="on the disk to measure; default: the temporary folder")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
         if arguments.what == "speed":
-            speed(Path(name).resolve(), arguments.gib, arguments.rounds)
+            speed(Path(name).resolve(), arguments.gib, arguments.rounds, arguments.stock_rounds)
         else:
             memory(Path(name).resolve(), arguments.gib, arguments.budgets)
 

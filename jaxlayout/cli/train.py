@@ -6,6 +6,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from jaxlayout import store
 from jaxlayout.config.compose import compose, load_config
 from jaxlayout.errors import UserError
 from jaxlayout.run import garbage
@@ -39,6 +40,8 @@ def main(argv: list[str]) -> int:
         return run_hydra(options.overrides, [word for word in argv if word not in options.overrides])
     garbage.collect_seldom()
     config = load_config(overrides=options.overrides)
+    if config.run_dir:
+        store.of(config.run_dir)  # A wrong endpoint, bucket or key shows before the slow imports.
     try:
         with supervised(config) as stop, explaining_imports():
             from jaxlayout.run.driver import train

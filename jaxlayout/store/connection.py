@@ -73,13 +73,18 @@ class Connection:
 
     def wait(self, future: Any) -> Any:
         """A slow transfer may take any time while the store answers. After one failure, tidying is brief."""
+        began = time.monotonic()
         while True:
             try:
-                result = future.result(timeout=min(2, self.patience) if self._gave_up else self.patience)
+                result = future.result(timeout=min(2, self.patience))
             except FAULTS as error:
                 if not future.done():
+                    # Once another thread has given up, this one does not begin the whole wait anew.
+                    if not self._gave_up and time.monotonic() - began < self.patience:
+                        continue
                     problem = self._probe(min(_CONTACT_SECONDS, 1 if self._gave_up else self.patience / 4))
                     if not problem:
+                        began = time.monotonic()
                         continue
                     future.cancel()
                 elif not future.exception():  # It ended just as the wait did.
