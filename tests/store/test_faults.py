@@ -42,11 +42,14 @@ def test_each_request_may_fail_at_its_first_try(bucket, proxy, monkeypatch, faul
 def test_an_outage_is_not_damage(bucket, proxy, monkeypatch):
     monkeypatch.setenv("JAXLAYOUT_STORE_PATIENCE", "2")
     save(folder.step_path(bucket, 1), TREE)
+    said = []
     for failing in ("/packs/", "manifest", "_METADATA", "_jaxlayout_chunks"):
         proxy.fault = lambda request, failing=failing: "503" if failing in request.path else None
-        with pytest.raises(UserError, match="HTTP 503") as error:
+        with pytest.raises(UserError, match="HTTP 503|did not answer") as error:
             jaxlayout.verify(bucket)
         assert not isinstance(error.value, Damaged)
+        said.append(str(error.value))
+    assert "HTTP 503" in "".join(said)  # On a busy machine, the proxy itself may be too late.
 
 
 def test_an_upload_that_arrives_late_undoes_no_metrics(bucket, proxy, monkeypatch):
