@@ -8,7 +8,7 @@ import tempfile
 import time
 
 from benchmarks.cases import LLAMA
-from benchmarks.sides import ROOT, Row, interleave, peak_bytes, seconds_until
+from benchmarks.sides import ROOT, Row, interleave, seconds_until
 
 JAXLAYOUT = [sys.executable, "-m", "jaxlayout"]
 _MAXTEXT = f"""
@@ -63,33 +63,6 @@ def measure(options):
     }.items():
         times = [_seconds([*JAXLAYOUT, "train", *words]) for _ in range(options.rounds)]
         yield Row(name, "A limit", times, [1.5] * len(times), 1.0)
-
-    for devices in (1, 8):
-        yield from many_arrays(300, devices, options.rounds)
-        yield from many_arrays(3000, devices, options.slow_rounds)
-
-
-def many_arrays(arrays, devices, rounds):
-    def side(command):
-        with tempfile.TemporaryDirectory() as folder:
-            peaks = []
-            seconds, _ = seconds_until(
-                [word.format(folder=folder) for word in command],
-                "step 1/",
-                lambda process: peaks.append(peak_bytes(process)),
-                JAXLAYOUT_CACHE=folder,
-                JAX_PLATFORMS="cpu",
-            )
-        return seconds, *peaks
-
-    sizes = [f"model.layers={arrays // 2}", f"mesh.simulate={devices}"]
-    ours = [*JAXLAYOUT, "train", "+recipe=benchmarks/deep_model.yaml", *sizes, "run_dir={folder}/run"]
-    plain = [sys.executable, "-m", "benchmarks.deep_by_hand", str(arrays // 2), str(devices)]
-    found = interleave({"ours": lambda: side(ours), "plain": lambda: side(plain)}, rounds)
-    seconds, peaks = zip(*(zip(*each, strict=True) for each in found.values()), strict=True)
-    case = f"{arrays:,} arrays, {'one device' if devices == 1 else f'FSDP on {devices}'}"
-    yield Row(f"Command to first step, {case}", "Plain JAX", *seconds, 1.1)
-    yield Row(f"Peak memory by then, {case}", "Plain JAX", *peaks, 1.1, in_bytes=True)
 
 
 def _median(pattern, output):

@@ -82,7 +82,7 @@ class CpuTuning(Tuning):
 
         So is a tiny one among many: their second gathers would take most of the compiler's time.
         """
-        is_one_of_many = weights <= _TINY and self.weight_count >= grouped_update.MANY
+        is_one_of_many = weights <= _TINY and self._has_many_weights
         return self.batch_alone and (weights <= activations / self.devices or is_one_of_many)
 
     @property
@@ -94,11 +94,20 @@ class CpuTuning(Tuning):
 
     @property
     def gathers_together(self) -> bool:
-        return self.batch_alone and 0 < self.gathered_bytes <= _FEW_BYTES
+        return self.batch_alone and self._joins_collectives
 
     def summed_together(self, grads: Arrays) -> Arrays:
         """The compiler combines sums until one depends on another, as a gradient's norm does."""
-        return stored(grads) if 0 < self.gathered_bytes <= _FEW_BYTES else grads
+        return stored(grads) if self._joins_collectives else grads
+
+    @property
+    def _joins_collectives(self) -> bool:
+        """Each joined weight is taken out again by a kernel of its own, and hundreds compile slowly."""
+        return 0 < self.gathered_bytes <= _FEW_BYTES and not self._has_many_weights
+
+    @property
+    def _has_many_weights(self) -> bool:
+        return self.weight_count >= grouped_update.MANY
 
     def compiler_options(self, traced: jax.stages.Traced) -> dict[str, Any]:
         """Speed comes first, unless the program gathers or computes something twice to save memory."""

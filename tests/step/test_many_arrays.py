@@ -134,6 +134,7 @@ def test_tiny_weights_are_gathered_once_only_among_many(monkeypatch):
     assert gathers_again()
     monkeypatch.setattr(grouped_update, "MANY", 4)
     assert not gathers_again()
+    assert not program("model.layers=2", *ADAM, *mesh(fsdp=8)).tuning.gathers_together
 
 
 def test_garbage_is_collected_seldom_only_until_the_steps_begin(tmp_path):
