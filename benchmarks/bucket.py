@@ -135,6 +135,7 @@ def speed(options):
                     os.sync()
                     output = own(timed, side, action, f"s3://tests/{side}", math.ceil(options.gib * 8))
                     times[action, side].append(float(output.partition("seconds: ")[2].split()[0]))
+                    print(f"{action}, {side}: {times[action, side][-1]:.1f} s", file=sys.stderr)
     for action in ("save", "restore"):
         for side, name in STOCK.items():
             what = f"{action.title()} {options.gib:g} GiB"
