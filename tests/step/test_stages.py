@@ -127,12 +127,18 @@ def test_an_optimizer_notices_no_stacking_and_none_of_its_state_travels(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("model", "block"), [([LISTED], 8352), ([*sample("nnx"), "layout=auto"], 8192)], ids=["list", "scan"]
+    ("model", "block"),
+    # Six examples leave a remainder, which is one more shape to compile for each mesh.
+    [
+        ([LISTED, "data.eval_examples=6"], 8352),
+        ([*sample("nnx"), "layout=auto", "data.eval_examples=4"], 8192),
+    ],
+    ids=["list", "scan"],
 )
 def test_a_run_goes_on_with_other_stages_or_none(model, block, tmp_path):
     """`block` is the number of a block's parameters."""
     common = [*model, "model.layers=5", "model.dropout=0.1", "+optimizer.momentum=0.9", "train.accumulate=4"]
-    common += ["data.eval_examples=6", "train.eval_every=1", "checkpoint.keep=null"]
+    common += ["train.eval_every=1", "checkpoint.keep=null"]
     chunked = [*mesh(stage=2, fsdp=2), "layout.pipeline.chunks=2"]
     for steps, layout in enumerate([mesh(stage=4), chunked, []], 1):
         lines = run(tmp_path / "staged", *common, *layout, f"train.steps={steps}")
