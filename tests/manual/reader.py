@@ -45,7 +45,8 @@ class Reader:
         if "train" not in words:
             return SMALL[keys["+recipe"]]
         self._steps[folder := keys.get("run_dir")] += 2
-        return [*SMALL[keys["+recipe"]], f"train.steps={self._steps[folder]}"]
+        unevaluated = ["train.eval_batches=0"] * (SMALL[keys["+recipe"]] is _GPT)  # One program fewer.
+        return [*SMALL[keys["+recipe"]], *unevaluated, f"train.steps={self._steps[folder]}"]
 
     def jaxlayout(self, command):
         """In this process, on its eight devices."""
