@@ -13,7 +13,7 @@ from jaxlayout.step.passes import grouped_update
 from jaxlayout.step.passes.guard import LastPass
 from jaxlayout.step.passes.partial_sums import sum_once
 from jaxlayout.step.passes.plain_products import flatten_products
-from jaxlayout.step.passes.tall_products import SCOPE, store_shared, stored
+from jaxlayout.step.passes.stored_values import SCOPE, store_shared, stored
 from jaxlayout.trace.graph import Op, equations
 
 _FEW_BYTES = 16 << 20
@@ -70,8 +70,8 @@ class CpuTuning(Tuning):
 
     @property
     def passes(self) -> list[Callable[[list[Op]], list[Op]]]:
-        own = (store_shared, flatten_products) if self.batch_alone else ()
-        return [functools.partial(edit, devices=self.devices) for edit in own]
+        storing = functools.partial(store_shared, devices=self.devices)
+        return [storing, flatten_products] if self.batch_alone else []
 
     @property
     def last_passes(self) -> list[LastPass]:

@@ -1,12 +1,12 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxlayout.step.passes import stored_values
 from jaxlayout.step.passes.plain_products import plain_product
-from jaxlayout.step.passes.tall_products import tall_product
+from tests.runs import ROOT, assert_close, drawn_gradient, mesh, program
 
 
 @st.composite
@@ -34,11 +34,12 @@ def test_any_product_equals_numpys(product):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("rows", [512, 771, 1031, 4096])
-@pytest.mark.parametrize("wanted", [0, 1, (0, 1)])
-def test_a_tall_products_gradients_equal_numpys(rows, wanted):
-    rng = np.random.default_rng(0)
-    a, b, c = (rng.integers(-9, 9, shape).astype("f4") for shape in ((rows, 3), (3, 5), (rows, 5)))
-    found = jax.jit(jax.grad(lambda a, b: jnp.vdot(tall_product(jax.lax.dot_general, a, b), c), wanted))(a, b)
-    exact = (c @ b.T, a.T @ c)
-    jax.tree.map(np.testing.assert_array_equal, found, jax.tree.map(exact.__getitem__, wanted))
+def test_storing_shared_values_changes_neither_a_gradient_nor_the_schedule(monkeypatch):
+    scanned = ROOT / "tests" / "plan" / "stack.yaml"
+    wanted = drawn_gradient(program(*mesh(), recipe=scanned))[2]
+    monkeypatch.setattr(stored_values, "LARGE", 1)
+    built = program(*mesh(data=2), recipe=scanned)
+    traced = built.trace_step()
+    assert "optimization_barrier" in str(traced.jaxpr)
+    assert "xla_cpu_scheduler_type" not in built.tuning.compiler_options(traced)
+    assert_close(drawn_gradient(built)[2], wanted)

@@ -8,19 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlayout.step.passes.tall_products import tall_product
 from jaxlayout.trace.graph import Op
 from jaxlayout.trace.replay import bind, edited
 
 
-def flatten_products(ops: list[Op], devices: int) -> list[Op]:
+def flatten_products(ops: list[Op]) -> list[Op]:
     def edit(op: Op, _: Any) -> list[Op] | None:
         def dot(left: jax.Array, right: jax.Array, numbers: Any) -> jax.Array:
             return bind(op, [left, right], dimension_numbers=numbers)[0]
 
         def run(left: Any, right: Any) -> list[jax.Array]:
-            numbers = op.params["dimension_numbers"]
-            return [plain_product(dot, jnp.asarray(left), jnp.asarray(right), numbers, devices == 1)]
+            return [plain_product(dot, jnp.asarray(left), jnp.asarray(right), op.params["dimension_numbers"])]
 
         return [replace(op, run=run)] if op.name == "dot_general" else None
 
@@ -28,7 +26,7 @@ def flatten_products(ops: list[Op], devices: int) -> list[Op]:
 
 
 def plain_product(
-    dot: Callable[..., jax.Array], left: jax.Array, right: jax.Array, numbers: Any, whole: bool = False
+    dot: Callable[..., jax.Array], left: jax.Array, right: jax.Array, numbers: Any
 ) -> jax.Array:
     """`dot(left, right, numbers)` as (shared..., rows, summed) times (shared..., summed, columns)."""
     (left_summed, right_summed), (left_shared, right_shared) = numbers
@@ -45,8 +43,7 @@ def plain_product(
         product = dot(rows, _matrices(left, left_shared, left_summed, left_free), plain).swapaxes(-1, -2)
     else:
         rows = _matrices(left, left_shared, left_free, left_summed)
-        columns = _matrices(right, right_shared, right_summed, right_free)
-        product = tall_product(dot, rows, columns) if whole and not rank else dot(rows, columns, plain)
+        product = dot(rows, _matrices(right, right_shared, right_summed, right_free), plain)
     return product.reshape(shape)
 
 
