@@ -20,6 +20,8 @@ from tests.models import tiny
 BATCH = tiny.pack([[40, 88], [100, 3, 20], [128], [1, 31, 33, 50]], 128)
 SIZES = ["model.width=32", "model.layers=1", "model.heads=4"]
 LLAMA = ["model=llama", *SIZES, "model.kv_heads=4", "model.mlp_width=96", "model.vocab_size=40"]
+PLAIN = ["model.attention=xla"]
+"""The arithmetic that stands in for cuDNN's here. A CPU's own path skips some of it."""
 MODELS = {
     "gpt": ["model=gpt", *SIZES, f"model.vocab_size={tiny.VOCAB}"],
     "scanned": [*LLAMA, "model.scan=true", "model.layers=2", "model.tie=true", "loss.chunks=2"],
@@ -65,9 +67,10 @@ def products(text):
     return total
 
 
-def shares(model, *overrides, **axes):
+def shares(model, *overrides, against=(), **axes):
     """One device's share of the work, temporaries and weights, after checking the gradients."""
-    (whole, expected), (split, found) = one_device(model), compiled_gradient(model, *overrides, **axes)
+    whole, expected = one_device(model, *against)
+    split, found = compiled_gradient(model, *overrides, **axes)
     tiny.assert_close(found, expected)
 
     def costs(compiled):
@@ -112,17 +115,17 @@ def test_three_axes_at_once(model, axes):
 
 
 def test_the_other_families_options_split_alike_under_cudnn_and_by_inference():
-    one_device("options")
+    one_device("options", *PLAIN)
     with cudnn_on_cpu():
-        assert shares("options", "model.attention=cudnn", context=2, tensor=2)[0] < 0.28
+        assert shares("options", "model.attention=cudnn", against=PLAIN, context=2, tensor=2)[0] < 0.28
     work, _, weights, _ = shares("options", "layout=auto", tensor=4)
     assert work < 0.3 and weights < 0.3
 
 
 def test_along_context_each_device_attends_with_whole_rows_of_its_own_heads():
-    one_device("gpt")
+    one_device("gpt", *PLAIN)
     with cudnn_on_cpu():
-        work, _, _, text = shares("gpt", context=2, tensor=2)
+        work, _, _, text = shares("gpt", against=PLAIN, context=2, tensor=2)
     assert work < 0.28
     assert re.search(r"f32\[4,(1,)*128,(1,)*128\]", text), "scores for whole sequences of one head"
 
