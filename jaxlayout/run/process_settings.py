@@ -16,6 +16,7 @@ from jaxlayout.errors import UserError, log
 
 _MAX_BYTES = 2 << 30
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4
+_NEVER = -1
 
 
 def keep_compiled_programs() -> None:
@@ -75,5 +76,5 @@ def keep_freed_memory() -> None:
     """glibc returns a step's temporaries to the kernel, and faulting them in again is a quarter of a step."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        for setting, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, 2**31 - 1), (_TOP_PAD, 64 << 20)):
+        for setting, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, _NEVER), (_TOP_PAD, 64 << 20)):
             mallopt(setting, value)

@@ -1,7 +1,9 @@
-"""Which compilation cache several processes use. CPU processes use none, so it is switched on by hand."""
+"""A process's memory, and its compilation cache, which several CPU processes use only if told to."""
 
 import json
 import os
+import platform
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -39,6 +41,21 @@ def test_a_local_cache_is_not_taken_for_a_bucket(monkeypatch, name):
     keep_compiled_programs()
     opened = os.fspath(epath.Path(given["jax_compilation_cache_dir"]) / "entry")
     assert os.path.realpath(opened) == f"/{name}/team/compiled/entry"
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc is tuned.")
+def test_freed_temporaries_of_over_2_gib_are_kept():
+    """The block is never touched, so it takes addresses and no memory."""
+    program = """
+import ctypes, numpy
+from jaxlayout.run.process_settings import keep_freed_memory
+end_of_heap = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_ssize_t)(("sbrk", ctypes.CDLL(None)))
+keep_freed_memory()
+before = end_of_heap(0)
+numpy.empty(3 << 30, numpy.uint8)
+print(end_of_heap(0) - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", program])) > 2 << 30
 
 
 def cache_in_use(home, given):
