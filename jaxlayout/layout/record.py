@@ -166,6 +166,11 @@ def ways(axes: tuple[str, ...], mesh: Mapping[str, int]) -> int:
     return math.prod(mesh[axis] for axis in axes)
 
 
+def mapped_along(axes: tuple[str, ...], mesh: Mapping[str, int]) -> tuple[str, ...] | None:
+    """For `spmd_axis_name`, which may not share an axis with a kernel. Kernels name those of size 1."""
+    return tuple(axis for axis in axes if mesh[axis] > 1) or None
+
+
 def format_spec(spec: Any) -> str:
     """A spec as a recipe would write it."""
     entries = (e if isinstance(e, str) else plain_axes(e) or "null" for e in spec)

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jaxlayout import prng
 from jaxlayout.adapters.interface import Arrays
 from jaxlayout.errors import UserError
-from jaxlayout.layout.record import ways
+from jaxlayout.layout.record import mapped_along, ways
 from jaxlayout.layout.shardings import sharding
 from jaxlayout.step.gradients import Objective
 from jaxlayout.step.initialiser import initialised_in_pieces
@@ -295,7 +295,8 @@ class Program:
         if not self.arrangement.layout.ensemble:
             return function(0, arrays)
         size, axis = self.arrangement.layout.ensemble
-        return jax.vmap(function, spmd_axis_name=axis)(jnp.arange(size), arrays)
+        axes = mapped_along((axis,), self.arrangement.layout.mesh)
+        return jax.vmap(function, spmd_axis_name=axes)(jnp.arange(size), arrays)
 
     def _fetched(self, state: Mapping[str, jax.Array]) -> Arrays:
         """All at once, for tracing. `_trace` then moves each copy to where it is needed."""
