@@ -55,7 +55,8 @@ before = end_of_heap(0)
 numpy.empty(3 << 30, numpy.uint8)
 print(end_of_heap(0) - before)
 """
-    assert int(subprocess.check_output([sys.executable, "-c", program])) > 2 << 30
+    glibc = os.environ | {"LD_PRELOAD": ""}  # CI loads another allocator.
+    assert int(subprocess.check_output([sys.executable, "-c", program], env=glibc)) > 2 << 30
 
 
 def cache_in_use(home, given):
